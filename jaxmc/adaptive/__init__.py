@@ -1,0 +1,1 @@
+"""Methods that fit a proposal, then call an estimator."""

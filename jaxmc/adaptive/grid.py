@@ -1,0 +1,171 @@
+"""A mixture of VEGAS densities on a box.
+
+Each component is a product of histograms, one for each axis, and all share one adaptive set of
+bins. A single product would put d-fold ghosts between separate peaks; a mixture gives each peak a
+component of its own.
+"""
+
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxmc.adaptive.tempering import DEFENCE, blend, floored, pick, shares
+from jaxmc.core.arguments import Array
+from jaxmc.core.compiled import stored
+from jaxmc.core.packing import take
+from jaxmc.core.search import last_index
+from jaxmc.distributions.base import Native, over_points
+from jaxmc.distributions.box import Box
+from jaxmc.distributions.elementary import Uniform, strictly_between
+from jaxmc.points import tails
+
+_EVEN_SHARE = 0.01  # Of every histogram, spread evenly along its axis.
+
+
+class Grid(Native):
+    """`edges` (axes, bins + 1) lie in the unit cube; `masses` is (components, axes, bins).
+
+    A uniform component takes DEFENCE of the weight. With `flat` set, it takes all.
+    """
+
+    _jumps_inside = True
+
+    def __init__(self, box: Box, edges: Array, masses: Array, weights: Array) -> None:
+        self.box, self.edges, self.masses, self.weights = box, edges, masses, weights
+        self.flat = jnp.bool_(False)
+
+    def __repr__(self) -> str:
+        components, axes, bins = self.masses.shape
+        return f"fit_vegas({components} components, {axes} axes, {bins} bins)"
+
+    @property
+    def _point(self) -> Any:
+        return self.box._point
+
+    @property
+    def _uniform_dim(self) -> int:
+        return len(self.edges) + 1
+
+    @property
+    def _width(self) -> int:
+        return 4 * len(self.edges)
+
+    def _valid(self) -> Array:
+        return self.box._valid() & (self.box.volume > 0) & jnp.isfinite(self.box.volume)
+
+    def _pathless(self, asserted: bool) -> Self:
+        return jax.tree.map(lambda _: True, self)._replace(box=self.box._pathless(asserted))
+
+    @property
+    def _all_weights(self) -> Array:
+        return jnp.append((1 - DEFENCE) * self.weights, DEFENCE)
+
+    def _place(self, signed: Array) -> Array:
+        """Points of the unit cube."""
+        (_, axes, bins), widths = self.masses.shape, jnp.diff(self.edges)
+        masses = jnp.concatenate([self.masses, widths[None]])
+        starts = (jnp.cumsum(masses, axis=2) - masses).ravel()
+        axis = jnp.arange(axes, dtype=jnp.int32)
+        u = stored(lambda: tails.to_unit(signed[:, :-1]))
+        row = stored(
+            lambda: (pick(self._all_weights, signed[:, -1])[:, None] * axes + axis) * bins
+        ).ravel()
+        u = u.ravel()
+        cell = last_index(lambda index: take(starts, row + index) <= u, bins, u.shape)
+
+        def within() -> Array:
+            share = jnp.minimum(
+                (u - take(starts, row + cell)) / take(masses.ravel(), row + cell), 1
+            )
+            own = row % (axes * bins) + cell
+            return take(self.edges[:, :-1].ravel(), own) + share * take(widths.ravel(), own)
+
+        return stored(within).reshape(-1, axes)
+
+    def _transform(self, signed: Array) -> Array:
+        unit = lax.cond(
+            self.flat, lambda: tails.to_unit(signed[:, :-1]), lambda: self._place(signed)
+        )
+        low, high = self.box.low, self.box.high
+        return strictly_between(
+            low + unit.reshape(-1, *self._point.shape) * (high - low), low, high
+        )
+
+    def cells_of(self, points: Array) -> Array:
+        """For each axis and point, its bin, counted through all the axes: (axes, draws)."""
+        (_, axes, bins), (low, high) = self.masses.shape, self.box._bounds()
+        unit = stored(lambda: ((points - low) / (high - low)).reshape(-1, axes).T)
+        row, lefts = jnp.arange(axes, dtype=jnp.int32)[:, None] * bins, self.edges[:, :-1].ravel()
+        return row + last_index(lambda index: take(lefts, row + index) <= unit, bins, unit.shape)
+
+    def component_logs(self, cells: Array) -> Array:
+        """The log of each fitted component's weight times its density in the unit cube."""
+        heights = jnp.log(self.masses / jnp.diff(self.edges)).reshape(len(self.masses), -1)
+        sums = [stored(lambda table=table: take(table, cells)).sum(axis=0) for table in heights]
+        return stored(lambda: jnp.stack(sums) + jnp.log(self._all_weights[:-1, None]))
+
+    def log_unit_density(self, cells: Array) -> Array:
+        return jnp.logaddexp(blend(self.component_logs(cells)), jnp.log(DEFENCE))
+
+    def _log_density(self, points: Array) -> Array:
+        def adapted() -> Array:
+            return self.log_unit_density(self.cells_of(points))
+
+        inside = lax.cond(self.flat, lambda: jnp.zeros(len(points), self._dtype), adapted)
+        even = Uniform._unchecked(low=self.box.low, high=self.box.high)
+        return inside + even._log_density(points)
+
+    def _log_prob(self, x: Array) -> Array:
+        return over_points(self._log_density, x, self._point)
+
+    def refit(self, points: Array, weights: Array) -> Self:
+        """Two EM steps on the old bins, which then move to where the mass is."""
+        cells = self.cells_of(points)
+        return lax.fori_loop(0, 2, lambda _, grid: grid._em_step(cells, weights), self)._rebinned()
+
+    def _em_step(self, cells: Array, weights: Array) -> Self:
+        components, axes, bins = self.masses.shape
+        parts, totals, sizes = shares(self.component_logs(cells), weights)
+        seen = (
+            jnp.zeros((axes * bins, components), parts.dtype)
+            .at[cells]
+            .add(parts.T, mode="promise_in_bounds")
+        )
+        # Smoothing the change, not the histogram, damps noise and keeps a sharp edge once learnt.
+        seen = seen.T.reshape(self.masses.shape)
+        change = _smoothed(seen) / _smoothed(self.masses)
+        trust = (sizes / (sizes + bins))[:, None, None]
+        masses = self.masses * (1 + trust * (change - 1))
+        masses = (1 - _EVEN_SHARE) * masses / masses.sum(
+            axis=2, keepdims=True
+        ) + _EVEN_SHARE * jnp.diff(self.edges)
+        return self._replace(masses=masses, weights=floored(totals, self.weights))
+
+    def _rebinned(self) -> Self:
+        widths, bins = jnp.diff(self.edges), self.masses.shape[2]
+        # Bins as dense as the root of the marginal serve its tails as well as its peaks.
+        wanted = _smoothed(
+            jnp.sqrt(jnp.tensordot(self.weights, self.masses, 1, precision="highest") * widths)
+        )
+        wanted = 0.7 * wanted / wanted.sum(axis=1, keepdims=True) + 0.3 / bins
+        levels = jnp.linspace(0, 1, bins + 1, dtype=widths.dtype)
+        edges = jax.vmap(jnp.interp, (None, 0, 0))(levels, _running(wanted), self.edges)
+        edges = _running(jnp.maximum(jnp.diff(edges), 16 * jnp.finfo(widths.dtype).eps))
+        along = jax.vmap(jax.vmap(jnp.interp), (None, None, 0))(
+            edges, self.edges, _running(self.masses)
+        )
+        masses = jnp.maximum(jnp.diff(along), _EVEN_SHARE * jnp.diff(edges))
+        return self._replace(edges=edges, masses=masses / masses.sum(axis=2, keepdims=True))
+
+
+def _smoothed(values: Array) -> Array:
+    padded = jnp.concatenate([values[..., :1], values, values[..., -1:]], axis=-1)
+    return (padded[..., :-2] + 2 * values + padded[..., 2:]) / 4
+
+
+def _running(values: Array) -> Array:
+    """Cumulative shares from exactly 0 to exactly 1."""
+    sums = jnp.cumsum(values, axis=-1)
+    return jnp.concatenate([jnp.zeros_like(sums[..., :1]), sums / sums[..., -1:]], axis=-1)

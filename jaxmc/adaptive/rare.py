@@ -1,0 +1,144 @@
+"""Small probabilities."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Unpack
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.scipy.special import ndtr
+
+from jaxmc.adaptive.clusters import ShiftedNormals
+from jaxmc.adaptive.tempering import finite, temper
+from jaxmc.core.arguments import Array, as_count, as_key
+from jaxmc.core.compiled import compiled, is_traced, stored
+from jaxmc.core.estimate import Count, Estimate
+from jaxmc.core.jumps import smooth
+from jaxmc.core.program import Program
+from jaxmc.core.search import first_float
+from jaxmc.core.special import normal
+from jaxmc.distributions.adapter import as_distribution
+from jaxmc.distributions.base import Native
+from jaxmc.distributions.target import LogDensity, scalar_program
+from jaxmc.estimators.engine import estimate
+from jaxmc.estimators.moments import Kind
+from jaxmc.estimators.plan import Options
+from jaxmc.points.stream import Stream
+
+MOST_DIMENSIONS = 2000
+_COMPONENTS = 12
+_ELITE = 0.15  # The share of a round's draws that set its level.
+_MOST_ROUNDS = 24
+_SETTLING_ROUNDS = 3
+
+
+def rare_event(
+    key: Array, g: Callable[[Any], Array], dist: Any, *, n: int, **options: Unpack[Options]
+) -> Estimate:
+    """P(g(X) ≤ 0) for X from `dist`, however small, by importance sampling.
+
+    X is written as a function of standard normals. The cross-entropy method then lowers a level
+    round by round until it reaches 0, each time refitting a mixture of shifted normals to the draws
+    below it, so that separate failure regions keep their own components. The estimate comes from
+    fresh draws, and so has no bias.
+
+    Args:
+        key: A PRNG key.
+        g: The limit state: one number for one point, which falls towards failure.
+        dist: A distribution with `uniform_dim` (at most 2,000) and `from_uniform`.
+        n: All the evaluations of g, of which the fit takes at most half. 10⁶ gives about 1%.
+        **options: Those of `expectation`, such as `rtol`, but for `control`.
+
+    Examples:
+        >>> limit = lambda x: 6 - x.sum() / jnp.sqrt(10)
+        >>> f"{mc.rare_event(key, limit, mc.Normal(jnp.zeros(10), 1.0), n=10**6).value:.0e}"
+        '1e-09'
+
+    References:
+        Kurtz and Song (2013), "Cross-entropy-based adaptive importance sampling using Gaussian
+        mixture".
+    """
+    key, n = as_key(key), as_count("n", n, least=2000)
+    source = as_distribution("dist", dist, key)
+    source._require_uniforms("rare_event")
+    dim = as_count("The uniform_dim of dist", source.uniform_dim, most=MOST_DIMENSIONS)
+    if options.get("control") is not None:
+        raise TypeError("rare_event takes no control.")
+    limit = scalar_program("g", g, source._point)
+    size = min(max(n // 40, 250), max(4096, 128 * dim))
+    rounds = min(_MOST_ROUNDS, n // 2 // size)
+    proposal, used, run_key = _fit(key, limit, source, size, rounds)
+    # Parameters act through the density, since through the point they would move the jump.
+    scored = is_traced(source) and source._has_density
+    fixed = lax.stop_gradient(source) if scored else source
+
+    def failed(z: Array) -> Array:
+        value = limit(_point_of(fixed, z))
+        return jnp.where(jnp.isnan(value), jnp.nan, (value <= 0).astype(z.dtype))
+
+    target = LogDensity(
+        "dist", lambda z: _log_target(source if scored else None, z), proposal._point
+    )
+    result = estimate(run_key, Kind.WEIGHTED, failed, proposal, target, n - rounds * size, options)
+    return result._replace(_count=result._count + Count(0, (size, used)))
+
+
+def _points_of(dist: Native, z: Array) -> Any:
+    size = jnp.maximum(ndtr(-abs(z)), jnp.finfo(z.dtype).tiny)
+    return dist._transform(jnp.where(z > 0, -size, size))
+
+
+@compiled()
+def _point_of(dist: Native, z: Array) -> Any:
+    return jax.tree.map(lambda leaf: leaf[0], smooth(_points_of)(dist, z[None]))
+
+
+@compiled()
+def _log_target(dist: Native | None, z: Array) -> Array:
+    standard = normal.log_pdf(z).sum()
+    if dist is None:
+        return standard
+    own = dist._log_density(smooth(_points_of)(lax.stop_gradient(dist), z[None]))[0]
+    return standard + jnp.where(jnp.isfinite(own), own - lax.stop_gradient(own), 0)
+
+
+class _Round(NamedTuple):
+    model: ShiftedNormals
+    number: Array
+    settled: Array
+
+
+@compiled("size", "rounds")
+def _fit(
+    key: Array, limit: Program, dist: Native, size: int, rounds: int
+) -> tuple[ShiftedNormals, Array, Array]:
+    fit_key, run_key = jax.random.split(key)
+    stream, (limit, dist) = Stream(fit_key), lax.stop_gradient((limit, dist))
+    dim, dtype = dist.uniform_dim, dist._dtype
+    count = max(1, min(_COMPONENTS, size // (4 * dim + 64)))
+    offsets = stream.fold(0).tails((count, dim), dtype, normal.quantile) / max(2, dim**0.5)
+    ones = jnp.ones(count, dtype)
+
+    def advance(last: _Round) -> _Round:
+        z = last.model._draw(stream.fold(1).fold(last.number), size)
+        values = stored(lambda: jax.vmap(limit)(_points_of(dist, z)).astype(dtype))
+        zero = jnp.zeros((), dtype)
+        level = first_float(
+            lambda level: jnp.sum(values <= level) >= _ELITE * size, zero, zero + jnp.inf
+        )
+        reached = jnp.sum(values <= 0) >= _ELITE * size
+        elite = values <= jnp.where(reached, 0, level)
+        logs = -0.5 * (z * z).sum(axis=1) - last.model._log_density(z)
+        weights, _ = temper(0, finite(jnp.where(elite, logs, -jnp.inf)), _ELITE * size / 8)
+        model = lax.fori_loop(0, 3, lambda _, model: model.refit(z, weights), last.model)
+        return _Round(model, last.number + 1, last.settled + reached)
+
+    start = _Round(
+        ShiftedNormals(ones / count, offsets - offsets.mean(axis=0), ones),
+        jnp.int32(0),
+        jnp.int32(0),
+    )
+    end = lax.while_loop(
+        lambda state: (state.settled < _SETTLING_ROUNDS) & (state.number < rounds), advance, start
+    )
+    return end.model._replace(status=dist._status()), end.number, run_key

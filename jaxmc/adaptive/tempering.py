@@ -1,0 +1,73 @@
+"""Softening importance weights, so that each round of a fit rests on many draws."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+
+from jaxmc.core.arguments import Array
+from jaxmc.core.compiled import stored
+
+_LEAST_POWER = 1e-12
+DEFENCE = 0.05
+"""The weight of the broad component that bounds a fitted proposal's importance weights."""
+
+
+def weigh(logs: Array) -> tuple[Array, Array]:
+    """Weights that sum to 1, and their effective number; zeros if there is no weight."""
+    top = jnp.maximum(logs.max(), jnp.finfo(logs.dtype).min)
+    weights = stored(lambda: jnp.exp(logs - top))
+    total = jnp.maximum(weights.sum(), 1)
+    return weights / total, effective(total, (weights * weights).sum())
+
+
+def effective(total: Array, squares: Array) -> Array:
+    return jnp.where(squares > 0, total**2 / squares, 0)
+
+
+def finite(logs: Array) -> Array:
+    """A fit passes over NaN and inf. The estimator that follows reports them."""
+    return jnp.where(logs < jnp.inf, logs, -jnp.inf)
+
+
+def temper(base: Any, logs: Array, wanted: Any, least: Any = _LEAST_POWER) -> tuple[Array, Array]:
+    """Weights ∝ exp(base + β logs), for the largest β in [least, 1] that keeps `wanted` draws."""
+    logs = logs - jnp.maximum(logs.max(), jnp.finfo(logs.dtype).min)
+
+    def halve(step: Array, bracket: tuple[Array, Array]) -> tuple[Array, Array]:
+        low, high = bracket
+        power = jnp.where(step == 0, high, jnp.sqrt(low * high))
+        enough = weigh(base + power * logs)[1] >= wanted
+        return jnp.where(enough, power, low), jnp.where(enough, high, power)
+
+    one = jnp.ones((), logs.dtype)
+    power = lax.fori_loop(0, 10, halve, (jnp.maximum(least * one, _LEAST_POWER), one))[0]
+    return weigh(base + power * logs)[0], power
+
+
+def pick(weights: Array, tail: Array) -> Array:
+    """The component that each signed tail chooses."""
+    u = jnp.where(tail < 0, tail + 1, tail)
+    return sum((u > edge for edge in jnp.cumsum(weights)[:-1]), jnp.zeros(u.shape, jnp.int32))
+
+
+def blend(logs: Array) -> Array:
+    """log Σ exp over axis 0, which is short."""
+    top = lax.stop_gradient(stored(lambda: logs).max(axis=0))
+    top = jnp.where(jnp.isfinite(top), top, 0)
+    return top + jnp.log(stored(lambda: jnp.exp(logs - top)).sum(axis=0))
+
+
+def shares(logs: Array, weights: Array) -> tuple[Array, Array, Array]:
+    """The E step: each component's part of each weight, its total, and its effective number."""
+    parts = stored(lambda: weights * jnp.exp(logs - blend(logs)))
+    parts = jnp.where(weights > 0, parts, 0)
+    totals = parts.sum(axis=1)
+    parts = stored(lambda: parts / jnp.where(totals > 0, totals, 1)[:, None])
+    return parts, totals, effective(parts.sum(axis=1), (parts * parts).sum(axis=1))
+
+
+def floored(totals: Array, old: Array) -> Array:
+    """Mixture weights under which no component dies out."""
+    fitted = 0.9 * totals / totals.sum() + 0.1 / len(totals)
+    return jnp.where(totals.sum() > 0, fitted, old)

@@ -1,0 +1,1 @@
+"""What every layer shares: results, faults, user functions and special functions."""

@@ -1,0 +1,170 @@
+"""Taking arguments as users give them, and naming the one that is wrong."""
+
+import functools
+import math
+import numbers
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from jaxmc.core.compiled import is_traced
+
+Array = jax.Array
+Shape = tuple[int, ...]
+
+
+def as_key(key: Any) -> Array:
+    """One PRNG key of either kind."""
+    dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", None)
+    typed = dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key)
+    if not (typed or (dtype == np.uint32 and shape and shape[-1] in (2, 4))):
+        raise TypeError(f"key must be a PRNG key such as jax.random.key(0), not {_kind(key)}.")
+    if len(key.shape) != (0 if typed else 1):
+        raise ValueError(f"key must be one key, not an array of shape {shape}: use jax.vmap.")
+    return key
+
+
+def as_count(name: str, value: Any, least: int = 1, most: int = 2**50) -> int:
+    """A static whole number. Floats such as 1e6 count."""
+    if is_traced(value):
+        raise TypeError(f"{name} fixes a shape, so it must be static under jit, not traced.")
+    number = value.item() if getattr(value, "shape", None) == () else value
+    if isinstance(number, bool) or not isinstance(number, numbers.Real):
+        raise TypeError(f"{name} must be a whole number, not {_kind(value)}.")
+    if not least <= float(number) <= most or number % 1:
+        raise ValueError(f"{name} must be a whole number from {least} to {most:,}, not {number}.")
+    return math.trunc(number)
+
+
+def as_shape(shape: Any) -> Shape:
+    sizes = shape if isinstance(shape, Sequence) or np.ndim(shape) == 1 else [shape]
+    return tuple(as_count("shape", size, least=0) for size in sizes)
+
+
+def as_mesh(mesh: Any) -> Mesh | None:
+    if not isinstance(mesh, Mesh | None):
+        raise TypeError(f"mesh must be a jax.sharding.Mesh, not {_kind(mesh)}.")
+    return mesh
+
+
+def one_of(name: str, value: Any, choices: Sequence[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+    return value
+
+
+def as_real(name: str, value: Any) -> Any:
+    """A real array of any dtype, left on the host if it is there."""
+    if not isinstance(value, jax.Array):
+        try:
+            value = jnp.asarray(value) if is_traced(value) else np.asarray(value)
+        except ValueError as error:
+            raise ValueError(f"{name} must be a rectangular array of numbers.") from error
+    if not any(jnp.issubdtype(value.dtype, real) for real in (jnp.floating, jnp.integer, bool)):
+        raise TypeError(f"{name} must hold real numbers, not values of dtype {value.dtype}.")
+    return value
+
+
+def float_dtype(*values: Any) -> np.dtype:
+    """The widest float among the values, at least float32, or JAX's default if none has one."""
+    sizes = [
+        max(4, value.dtype.itemsize)
+        for value in values
+        if hasattr(value, "dtype")
+        and jnp.issubdtype(value.dtype, jnp.floating)
+        and not getattr(value, "weak_type", False)
+    ]
+    return jax.dtypes.canonicalize_dtype(f"f{max(sizes, default=8)}")
+
+
+def as_floats(dtype: Any = None, /, **named: Any) -> list[Any]:
+    """The values as arrays of one float dtype: `dtype`, or the one that they imply."""
+    arrays = [as_real(name, value) for name, value in named.items()]
+    dtype = dtype or float_dtype(*jax.tree.leaves(list(named.values())))
+    with np.errstate(over="ignore"):
+        return [
+            x.astype(dtype) if x.dtype != dtype or getattr(x, "weak_type", False) else x
+            for x in arrays
+        ]
+
+
+def as_parameters(dtype: Any = None, /, **named: Any) -> list[Array]:
+    """Like `as_floats`, for values that are kept and must broadcast together."""
+    arrays = as_floats(dtype, **named)
+    common_shape(**{name: x.shape for name, x in zip(named, arrays, strict=True)})
+    return [x if isinstance(x, jax.Array) else jax.device_put(x.copy()) for x in arrays]
+
+
+def as_scalar(name: str, value: Any, dtype: Any = None) -> Array:
+    (scalar,) = as_floats(dtype, **{name: value})
+    if scalar.ndim:
+        raise ValueError(f"{name} must be a scalar, not an array of shape {scalar.shape}.")
+    return scalar
+
+
+def common_shape(**shapes: Shape) -> Shape:
+    try:
+        return np.broadcast_shapes(*shapes.values())
+    except ValueError:
+        listed = " and ".join(f"{name} {shape}" for name, shape in shapes.items())
+        raise ValueError(f"The shapes of {listed} do not broadcast.") from None
+
+
+def as_tree(name: str, value: Any) -> Any:
+    """A pytree of real arrays, in which a list of plain numbers is one array."""
+
+    def is_array(node: Any) -> bool:
+        return isinstance(node, list) and all(
+            isinstance(x, numbers.Real | np.generic) or is_array(x) for x in node
+        )
+
+    def convert(leaf: Any) -> Any:
+        return leaf if isinstance(leaf, float) else as_real(name, leaf)
+
+    return jax.tree.map(convert, value, is_leaf=is_array)
+
+
+def draws_in(name: str, batch: Any, least: int) -> int:
+    """The length of axis 0, which every leaf must share."""
+    lengths = {np.shape(leaf)[:1] for leaf in jax.tree.leaves(batch)}
+    if len(lengths) != 1 or max(lengths) < (least,):
+        raise ValueError(
+            f"{name} must hold {least} or more draws along axis 0, the same number in every leaf, "
+            f"but its shape is {jax.tree.map(np.shape, batch)}."
+        )
+    return max(lengths)[0]
+
+
+def elements(tree: Any) -> int:
+    return sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(tree))
+
+
+def require_room(name: str, count: int, point: Any, devices: int = 1) -> None:
+    """Refuse to return `count` points if they cannot fit in memory."""
+    sizes = (math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(point))
+    needed = count * sum(sizes)
+    if needed > _memory() * devices or count >= 2**32:
+        raise ValueError(
+            f"{name} asks for {count:,} draws ({needed / 1e9:,.1f} GB), more than one array in "
+            "memory can hold. Draw them in parts, or use an estimator, which holds one batch."
+        )
+
+
+@functools.cache
+def _memory() -> float:
+    if limit := (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit"):
+        return limit
+    if os.name == "posix":
+        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return math.inf
+
+
+def _kind(value: Any) -> str:
+    if hasattr(value, "dtype") and hasattr(value, "shape"):
+        return f"an array of dtype {value.dtype} and shape {value.shape}"
+    return type(value).__name__

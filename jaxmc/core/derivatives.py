@@ -1,0 +1,114 @@
+"""Derivative rules that several layers share: implicit, elementwise, refused and NaN."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
+
+from jaxmc.core.compiled import lenient
+
+Array = jax.Array
+T = TypeVar("T")
+
+
+def is_moving(tangent: Any) -> bool:
+    return not isinstance(tangent, SymbolicZero) and tangent.dtype != jax.dtypes.float0
+
+
+def moving_leaves(tangents: Any) -> frozenset[int]:
+    """The numbers of the leaves that are being differentiated."""
+    return frozenset(i for i, t in enumerate(jax.tree.leaves(tangents)) if is_moving(t))
+
+
+def tangent_of(fn: Callable[[T], Any], primals: T, tangents: T) -> Any:
+    """The tangent of `fn(primals)`, with no work for leaves whose tangent is a symbolic zero."""
+    leaves, structure = jax.tree.flatten(primals)
+    moving = sorted(moving_leaves(tangents))
+
+    def of_moving(values: list[Array]) -> Any:
+        changed = dict(zip(moving, values, strict=True))
+        return fn(structure.unflatten([changed.get(i, leaf) for i, leaf in enumerate(leaves)]))
+
+    directions = jax.tree.leaves(tangents)
+    return jax.jvp(of_moving, ([leaves[i] for i in moving],), ([directions[i] for i in moving],))[1]
+
+
+def with_rule(fn: Callable[..., T], rule: Callable[..., Any]) -> Callable[..., T]:
+    """`fn`, whose tangent is `rule(result, primals, tangents)`, with symbolic zeros."""
+    wrapped = jax.custom_jvp(lenient(fn))
+
+    @functools.partial(wrapped.defjvp, symbolic_zeros=True)
+    @lenient
+    def _(primals: Any, tangents: Any) -> Any:
+        result = wrapped(*primals)
+        return result, rule(result, primals, tangents)
+
+    return wrapped
+
+
+def elementwise(fn: Callable[..., Array]) -> Callable[..., Array]:
+    """An elementwise `fn` of float arrays, differentiated in forward mode to any order.
+
+    Reverse mode then needs no memory for the loops inside, and works through while loops.
+    """
+
+    def rule(result: Array, args: Sequence[Array], tangents: Sequence[Any]) -> Array:
+        total = jnp.zeros_like(result)
+        for which in moving_leaves(tangents):
+            total += partial_derivative(fn, which)(*args) * tangents[which]
+        return total
+
+    return with_rule(fn, rule)
+
+
+def partial_derivative(fn: Callable[..., Array], which: int) -> Callable[..., Array]:
+    """The derivative of an elementwise `fn` in one argument."""
+
+    def derivative(*args: Array) -> Array:
+        def along(x: Array) -> Array:
+            return fn(*args[:which], x, *args[which + 1 :])
+
+        return jax.jvp(along, (args[which],), (jnp.ones_like(args[which]),))[1]
+
+    return elementwise(derivative)
+
+
+def implicit(residual: Callable[[Array, Any], Array], root: Array, parameters: Any) -> Array:
+    """`root`, with the derivatives that keep the elementwise `residual(root, parameters)` fixed."""
+
+    def rule(root: Array, primals: Any, tangents: Any) -> Array:
+        parameters = primals[1]
+        slope = jax.jvp(lambda x: residual(x, parameters), (root,), (jnp.ones_like(root),))[1]
+        return tangent_of(lambda p: residual(root, p), parameters, tangents[1]) * (-1 / slope)
+
+    return with_rule(lambda root, _: root, rule)(jax.lax.stop_gradient(root), parameters)
+
+
+def refuse(value: T, moved_by: Any, message: str) -> T:
+    """`value`, unless a leaf of `moved_by` is differentiated: then a `ValueError`."""
+
+    def rule(value: T, primals: Any, tangents: Any) -> Any:
+        if moving_leaves(tangents[1]):
+            raise ValueError(message)
+        return tangents[0]
+
+    return with_rule(lambda value, _: value, rule)(value, moved_by)
+
+
+def poison(tree: T, valid: Array) -> T:
+    """`tree` if `valid`; else NaN with NaN derivatives, and −1 for integers."""
+
+    def spoil(leaf: Array) -> Array:
+        if jnp.issubdtype(leaf.dtype, jnp.floating):
+            return leaf * jnp.where(valid, 1, jnp.nan).astype(leaf.dtype)
+        return leaf if leaf.dtype == bool else jnp.where(valid, leaf, -1).astype(leaf.dtype)
+
+    return jax.tree.map(spoil, tree)
+
+
+def safe_sqrt(x: Array) -> Array:
+    """The square root of the positive part, with derivative zero at zero."""
+    return jnp.where(x <= 0, 0, jnp.sqrt(jnp.where(x <= 0, 1, x)))

@@ -1,0 +1,41 @@
+"""Packing by a mask: the step that turns a batch of attempts into accepted draws."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxmc.core.compiled import stored
+
+Array = jax.Array
+
+
+def positions(mask: Array) -> tuple[Array, Array]:
+    """The indices of the true entries, in order at the front of an array; and their number.
+
+    The entries after them are valid indices of no meaning.
+    """
+    size = mask.shape[0]
+    rows = jnp.pad(mask, (0, -size % 32)).reshape(-1, 32)
+    # With the flags as bits, the slow cumulative sum runs over words, and popcount does the rest.
+    bit = jnp.uint32(1) << jnp.arange(32, dtype=jnp.uint32)
+    words = stored(lambda: jnp.sum(jnp.where(rows, bit, 0), axis=1, dtype=jnp.uint32))
+    counts = lax.population_count(words).astype(jnp.int32)
+    ends = jnp.cumsum(counts, dtype=jnp.int32)
+
+    def slots() -> Array:
+        earlier = lax.population_count(words[:, None] & (bit - 1)).astype(jnp.int32)
+        return jnp.where(words[:, None] & bit, (ends - counts)[:, None] + earlier, rows.size)
+
+    indices = jnp.arange(rows.size, dtype=jnp.int32)
+    packed = put(jnp.zeros(rows.size + 1, jnp.int32), stored(slots).ravel(), indices)
+    return packed[:size], ends[-1]
+
+
+def take(array: Array, index: Array) -> Array:
+    """`array[index]` for indices known to be in range, without the checks."""
+    return array.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def put(array: Array, index: Array, values: Array) -> Array:
+    """`array` with `values` at `index`. Indices past the end are dropped."""
+    return array.at[index].set(values, mode="drop", wrap_negative_indices=False)

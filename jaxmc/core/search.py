@@ -1,0 +1,56 @@
+"""Vectorised bisection, over the entries of a table and over the floats."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxmc.core.packing import take
+
+Array = jax.Array
+
+
+def last_index(holds: Callable[[Array], Array], size: int, shape: tuple[int, ...]) -> Array:
+    """The last index below `size` at which `holds`, which is true and then false; else 0."""
+    steps = (size - 1).bit_length()
+
+    def halve(step: Any, index: Array) -> Array:
+        further = jnp.minimum(index + (jnp.int32(1 << steps) >> (step + 1)), size - 1)
+        return jnp.where(holds(further), further, index)
+
+    # Unrolled steps would be fused into one scalar loop of dependent loads, which is slower.
+    return lax.fori_loop(jnp.int32(0), jnp.int32(steps), halve, jnp.zeros(shape, jnp.int32))
+
+
+def cell_of(edges: Array, x: Array) -> Array:
+    """The last index with `edges[index] <= x`, or 0."""
+    edges, x = lax.stop_gradient((edges, x))
+    return last_index(lambda index: take(edges, index) <= x, edges.shape[0], x.shape)
+
+
+def first_integer(holds: Callable[[Array], Array], low: Array, high: Array) -> Array:
+    """The least integer in (low, high] at which `holds`, which is false and then true."""
+
+    def halve(bracket: tuple[Array, Array]) -> tuple[Array, Array]:
+        low, high = bracket
+        middle = (low >> 1) + (high >> 1) + (low & high & 1)
+        below = holds(middle) & (middle > low)
+        return jnp.where(below, low, middle), jnp.where(below, middle, high)
+
+    return lax.while_loop(lambda b: jnp.any(b[0] < b[1] - 1), halve, (low, high))[1]
+
+
+def first_float(holds: Callable[[Array], Array], low: Array, high: Array) -> Array:
+    """The least float in (low, high] at which `holds`, in as many steps as the dtype has bits."""
+    integers = jnp.iinfo(f"int{8 * low.dtype.itemsize}")
+
+    def mirror(bits: Array) -> Array:  # Makes the order of the integers that of the floats.
+        return jnp.where(bits < 0, bits ^ integers.max, bits)
+
+    def to_float(rank: Array) -> Array:
+        return lax.bitcast_convert_type(mirror(rank), low.dtype)
+
+    ranks = (mirror(lax.bitcast_convert_type(x, integers.dtype)) for x in (low, high))
+    return to_float(first_integer(lambda rank: holds(to_float(rank)), *ranks))

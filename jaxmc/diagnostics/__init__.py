@@ -1,0 +1,1 @@
+"""Whether weights and terms can be trusted."""

@@ -1,0 +1,101 @@
+"""Pareto smoothed importance sampling."""
+
+import math
+
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+
+from jaxmc.core.arguments import Array
+from jaxmc.core.compiled import compiled, stored
+from jaxmc.core.derivatives import poison
+from jaxmc.core.special.elementary import log
+from jaxmc.core.status import report
+from jaxmc.diagnostics.weights import as_log_weights, by_column, weight_status
+
+
+def psis(log_weights: ArrayLike) -> tuple[Array, Array]:
+    """Smooth the largest importance weights with a generalised Pareto fit.
+
+    Of n weights along axis 0, the M = ⌈min(n/5, 3√n)⌉ largest become the fitted quantiles at
+    (j − ½)/M, capped at the largest weight. The shape k̂ says how far to trust the result: above 0.7,
+    not at all. With fewer than 5 weights above the cutoff nothing is smoothed and k̂ is inf.
+
+    Returns:
+        The smoothed log weights, normalised to sum to 1, and k̂.
+
+    Examples:
+        >>> heavy = -0.6 * jnp.log(mc.Uniform(0, 1).sample(key, (10**6,)))
+        >>> smoothed, pareto_k = mc.psis(heavy)
+        >>> round(float(pareto_k), 1)
+        0.6
+
+    References:
+        Vehtari, Simpson, Gelman, Yao and Gabry (2024), "Pareto smoothed importance sampling".
+        Zhang and Stephens (2009), "A new and efficient estimation method for the generalized Pareto
+        distribution".
+    """
+    smoothed, shape, status = _psis(as_log_weights(log_weights, least=2))
+    report(status)
+    return smoothed, shape
+
+
+@compiled()
+def _psis(logs: Array) -> tuple[Array, Array, Array]:
+    smoothed, shape, status = by_column(_smooth, logs)
+    return jnp.moveaxis(smoothed, -1, 0), shape, status
+
+
+def _smooth(logs: Array) -> tuple[Array, Array, Array]:
+    size = math.ceil(min(len(logs) / 5, 3 * math.sqrt(len(logs))))
+    top = lax.stop_gradient(logs.max())
+    logs = stored(lambda: logs - top)
+    index = _largest(lax.stop_gradient(logs), size + 1)[::-1]
+    floor = math.log(jnp.finfo(logs.dtype).tiny)
+    cutoff, index = jnp.maximum(logs[index[0]], floor), index[1:]
+    tail = logs[index]
+    inside = tail > cutoff
+    count = inside.sum(dtype=jnp.int32)
+    excess = jnp.where(inside, -jnp.exp(tail) * jnp.expm1(cutoff - jnp.where(inside, tail, 0)), 0)
+    fitted = count > 4
+    shape, scale = _fit(
+        jnp.where(fitted, excess, jnp.arange(1, size + 1)), jnp.where(fitted, count, size)
+    )
+    beyond = jnp.where(inside, (size - 0.5 - jnp.arange(size)) / count, 0.5).astype(logs.dtype)
+    slope = jnp.where(abs(shape) < 1e-10, 1e-10, shape)
+    quantiles = scale * jnp.expm1(-slope * jnp.log(beyond)) / slope
+    smoothed = jnp.minimum(jnp.log(quantiles + jnp.exp(cutoff)), 0)
+    logs = logs.at[index].set(jnp.where(inside & fitted, smoothed, tail), unique_indices=True)
+    total = stored(lambda: jnp.exp(logs)).sum()
+    status = weight_status(top, total)
+    return *poison((logs - jnp.log(total), jnp.where(fitted, shape, jnp.inf)), status == 0), status
+
+
+def _largest(logs: Array, count: int) -> Array:
+    """The indices of the largest values, in decreasing order."""
+    if logs.dtype == jnp.float32:
+        return lax.top_k(logs, count)[1]
+    # Only float32 has a fast selection, so it makes a shortlist for the exact one.
+    shortlist = lax.top_k(logs.astype(jnp.float32), min(len(logs), count + 32))[1]
+    return shortlist[lax.top_k(logs[shortlist], count)[1]]
+
+
+def _fit(excess: Array, count: Array) -> tuple[Array, Array]:
+    """The shape and scale for the last `count` of the increasing `excess`; the rest are zero."""
+    size, dtype = len(excess), excess.dtype
+    quartile = excess[size - count + (count + 2) // 4 - 1]
+    n = count.astype(dtype)
+    place, places = jnp.arange(30 + math.isqrt(size), dtype=dtype), 30 + jnp.floor(jnp.sqrt(n))
+    used = place < places
+    rates = 1 / excess[-1] + (1 - jnp.sqrt(places / (jnp.where(used, place, 0) + 0.5))) / (
+        3 * quartile
+    )
+    shapes = stored(lambda: log(1 - rates[:, None] * excess)).sum(axis=1) / n
+    used &= shapes != 0
+    shapes = jnp.where(used, shapes, -rates)
+    likelihood = jnp.where(used, n * (jnp.log(-rates / shapes) - shapes - 1), -jnp.inf)
+    posterior = jnp.exp(likelihood - lax.stop_gradient(likelihood.max()))
+    rate = (posterior * rates).sum() / posterior.sum()
+    shape = jnp.log1p(-rate * excess).sum() / n
+    # A weak prior, worth ten points at ½, steadies short tails.
+    return (n * shape + 5) / (n + 10), -shape / rate

@@ -1,0 +1,104 @@
+"""Importance weights and their effective sample size."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+
+from jaxmc.core.arguments import Array, as_floats, as_tree, draws_in
+from jaxmc.core.compiled import compiled, stored
+from jaxmc.core.derivatives import poison
+from jaxmc.core.layout import spec_of
+from jaxmc.core.status import Status, first_fault, flag, has_result, report
+from jaxmc.distributions.base import Native
+from jaxmc.distributions.target import as_target, away_from_zero
+
+
+def log_weights(target: Any, proposal: Any, samples: Any) -> Array:
+    """log w = log p(x) − log q(x) for each of the `samples`, which run along axis 0.
+
+    Derivatives are those at the given samples. Where p is zero the result is −inf.
+
+    Examples:
+        >>> mc.log_weights(mc.Exponential(1.0), mc.Uniform(-0.5, 0.5), [-0.25, 0.25]).tolist()
+        [-inf, -0.25]
+
+    References:
+        Owen (2013), "Monte Carlo theory, methods and examples", chapter 9.
+    """
+    samples = jax.tree.map(jnp.asarray, as_tree("samples", samples))
+    draws_in("samples", samples, least=1)
+    point = spec_of(samples, leading=1)
+    logs, status = _log_weights(
+        as_target(target, point), as_target(proposal, point, "proposal"), samples
+    )
+    report(status)
+    return logs
+
+
+def log_ratio(target: Native, proposal: Native, points: Any) -> Array:
+    above = target._log_density(points)
+    return jnp.where(above == -jnp.inf, -jnp.inf, above - proposal._log_density(points))
+
+
+@compiled()
+def _log_weights(target: Native, proposal: Native, samples: Any) -> tuple[Array, Array]:
+    alive = log_ratio(*lax.stop_gradient((target, proposal, samples))) != -jnp.inf
+    densities, samples = away_from_zero((target, proposal), samples, alive)
+    logs = jnp.where(alive, log_ratio(*densities, samples), -jnp.inf)
+    status = first_fault(target._status(), proposal._status())
+    return poison(logs, has_result(status)), status
+
+
+def ess(log_weights: ArrayLike) -> Array:
+    """The effective sample size (Σw)²/Σw², over axis 0.
+
+    A high value does not make an error bar safe: `Estimate.ok` also looks at the terms' tail.
+
+    Examples:
+        >>> float(mc.ess(jnp.log(jnp.array([1.0, 1.0, 0.0, 0.0]))))
+        2.0
+
+    References:
+        Kong (1992), "A note on importance sampling using standardized weights".
+    """
+    size, status = _ess(as_log_weights(log_weights, least=1))
+    report(status)
+    return size
+
+
+@compiled()
+def _ess(logs: Array) -> tuple[Array, Array]:
+    def of_column(logs: Array) -> tuple[Array, Array]:
+        top = lax.stop_gradient(logs.max())
+        weights = stored(lambda: jnp.exp(logs - top))
+        total = weights.sum()
+        status = weight_status(top, total)
+        return poison(total**2 / (weights * weights).sum(), status == 0), status
+
+    return by_column(of_column, logs)
+
+
+def weight_status(top: Array, total: Array) -> Array:
+    """From the largest log weight, and any sum over the weights."""
+    return jnp.where(
+        top == -jnp.inf,
+        Status.ZERO_WEIGHTS.value,
+        flag(~jnp.isfinite(total), Status.NONFINITE_TERM),
+    )
+
+
+def as_log_weights(log_weights: ArrayLike, least: int) -> Array:
+    (logs,) = as_floats(log_weights=log_weights)
+    draws_in("log_weights", logs, least)
+    return logs
+
+
+def by_column(fn: Callable[[Array], Any], logs: Array) -> Any:
+    """`fn` of each vector along axis 0, with the other axes in front of its results."""
+    for _ in range(logs.ndim - 1):
+        fn = jax.vmap(fn, in_axes=1)
+    return fn(logs)

@@ -1,0 +1,197 @@
+"""Distributions from other libraries, and users' own, behind jaxmc's batched interface."""
+
+import inspect
+import math
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxmc.core.arguments import Array, Shape, elements, float_dtype
+from jaxmc.core.jumps import analyse
+from jaxmc.core.program import Program
+from jaxmc.core.special.elementary import log1mexp
+from jaxmc.distributions.base import Distribution, Native, over_points
+from jaxmc.distributions.univariate import Univariate
+from jaxmc.points import tails
+from jaxmc.points.stream import Stream
+
+_BLOCK = 1024  # Numbers drawn from one key.
+
+
+def as_distribution(name: str, dist: Any, key: Array | None = None, tails: bool = False) -> Native:
+    """`dist` as one of jaxmc's own. `key` is the kind to hand it; `tails` asks for its CDF too."""
+    if isinstance(dist, Native):
+        return dist
+    if not (hasattr(dist, "sample") and hasattr(dist, "log_prob")):
+        raise TypeError(
+            f"{name} must be a distribution, with sample and log_prob, not {type(dist).__name__}."
+        )
+    return Adapter(name, dist, key, tails)
+
+
+class Adapter(Univariate):
+    """The methods of a foreign distribution, traced."""
+
+    _static = ("_key_dtype", "_label", "_spec")
+    _jumps_inside = True
+
+    def __init__(self, name: str, dist: Any, key: Array | None, tails: bool) -> None:
+        self._label = type(dist).__name__
+        self._key_dtype = jax.eval_shape(_typed, key).dtype
+        key_spec = jax.ShapeDtypeStruct((), self._key_dtype)
+        point = jax.eval_shape(lambda key: _sample(dist, key, ()), key_spec)
+        point = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), point)
+        leaves, structure = jax.tree.flatten(point)
+        self._spec = (tuple(leaves), structure)
+        block = (max(1, _BLOCK // max(1, elements(point))),)
+        self._sampler = Program(name, lambda key: _sample(dist, key, block), key_spec)
+        has_density = getattr(type(dist), "log_prob", None) is not Distribution.log_prob
+        self._density = Program(name, log_prob_of(dist), point) if has_density else None
+        self._from_uniform: Any = (
+            None
+            if not hasattr(dist, "from_uniform")
+            else Program(
+                name,
+                dist.from_uniform,
+                jax.ShapeDtypeStruct((dist.uniform_dim,), float_dtype(*leaves)),
+            )
+        )
+        self._tails: Any = _trace_tails(dist, point) if tails else None
+
+    def __repr__(self) -> str:
+        return self._label
+
+    @property
+    def _name(self) -> str:
+        return self._label
+
+    @property
+    def _point(self) -> Any:
+        return self._spec[1].unflatten(self._spec[0])
+
+    @property
+    def _shape(self) -> Shape:
+        return self._point.shape
+
+    @property
+    def _dtype(self) -> Any:
+        return float_dtype(*self._spec[0], *jax.tree.leaves(self._density and self._density.output))
+
+    @property
+    def _uniform_dim(self) -> int | None:
+        return self._from_uniform and self._from_uniform.inputs[0].shape[0]
+
+    def _transform(self, signed: Array) -> Any:
+        return jax.vmap(self._from_uniform)(tails.to_unit(signed))
+
+    def _draw(self, stream: Stream, n: int) -> Any:
+        block = len(jax.tree.leaves(self._sampler.output)[0])
+        keys = jax.random.split(stream.jax_key(self._key_dtype), -(-n // block))
+        draws = jax.vmap(self._sampler)(keys)
+        return jax.tree.map(lambda x: x.reshape(math.prod(x.shape[:2]), *x.shape[2:])[:n], draws)
+
+    def _log_prob(self, x: Any) -> Array:
+        if self._density is None:
+            raise TypeError(f"{self._label} has no log_prob, which this use needs.")
+        log_prob = over_points(jax.vmap(self._density), x, self._point)
+        if self._discrete and isinstance(x, jax.Array) and log_prob.shape == x.shape:
+            return jnp.where(x == jnp.floor(x), log_prob, -jnp.inf)
+        return log_prob
+
+    def _pathless(self, asserted: bool) -> Self:
+        key = jax.ShapeDtypeStruct((), self._key_dtype)
+        found = analyse(Program.__call__, self._sampler, key)
+        doubtful = found.detaches or any(jump.moved_by for jump in found.jumps)
+        return jax.tree.map(lambda _: self._discrete or (doubtful and not asserted), self)
+
+    def _require_univariate(self, user: str) -> None:
+        if self._tails is None:
+            raise TypeError(
+                f"{user} needs a one-dimensional distribution with a CDF, which {self._label} is "
+                "not. For a density alone, use from_log_density."
+            )
+
+    def _bounds(self) -> tuple[Any, Any]:
+        return (-(2**30), 2**30) if self._discrete else (-jnp.inf, jnp.inf)
+
+    def _log_tail(self, x: Array, upper: Any) -> Array:
+        below, above = over_points(jax.vmap(self._tails), x, self._point)
+        return jnp.where(upper, above, below)
+
+
+def log_prob_of(dist: Any) -> Callable[[Any], Array]:
+    """The log density of a foreign distribution, made −inf outside its support."""
+
+    def log_prob(x: Any) -> Array:
+        value = jnp.asarray(dist.log_prob(x))
+        if isinstance(dist, Distribution):
+            return value
+        inside = _inside(dist, x)
+        inside = inside.all(axis=tuple(range(value.ndim, inside.ndim)))
+        return jnp.where(inside & ~jnp.isnan(value), value, -jnp.inf)
+
+    return log_prob
+
+
+def _inside(dist: Any, x: Any) -> Array:
+    if callable(support := getattr(dist, "support", None)):  # NumPyro
+        return jnp.asarray(support(x))
+    try:  # TensorFlow Probability maps the support onto the reals, and the rest to NaN.
+        bijector = dist.experimental_default_event_space_bijector()
+    except (AttributeError, NotImplementedError):
+        bijector = None
+    if bijector is None:
+        return jnp.bool_(True)
+    free = bijector.inverse(jax.tree.map(jnp.copy, x))  # A copy, since it caches by identity.
+    if isinstance(free, jax.Array):
+        return ~jnp.isnan(free)
+    return ~jnp.array([jnp.isnan(leaf).any() for leaf in jax.tree.leaves(free)]).any()
+
+
+def _sample(dist: Any, key: Array, shape: Shape) -> Any:
+    if "seed" in inspect.signature(dist.sample).parameters:  # Distrax, TensorFlow Probability
+        return dist.sample(seed=key, sample_shape=shape)
+    return dist.sample(key, shape)
+
+
+def _typed(key: Array | None) -> Array:
+    if key is None:
+        return jax.random.key(0)
+    return key if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) else jax.random.wrap_key_data(key)
+
+
+def _trace_tails(dist: Any, point: Any) -> Program | None:
+    """Both log tails, from the most accurate members that the distribution has."""
+
+    def first_of(logs: tuple[str, ...], plains: tuple[str, ...], x: Array) -> Array | None:
+        for member in logs + plains:
+            try:
+                value = getattr(dist, member)(x)
+            except (AttributeError, NotImplementedError):
+                continue
+            return value if member in logs else jnp.log(value)
+        return None
+
+    def both(x: Array) -> tuple[Array, Array]:
+        below = first_of(("log_cdf",), ("cdf",), x)
+        if below is None:
+            raise NotImplementedError
+        above = first_of(("log_survival_function",), ("sf", "survival_function"), x)
+        # Outside the support a library's formula may give anything.
+        outside = ~_inside(dist, x) | jnp.isnan(below)
+        past = x > lax.stop_gradient(_sample(dist, jax.random.key(0), ()))
+        below = jnp.where(outside, jnp.where(past, 0, -jnp.inf), below)
+        return below, log1mexp(below) if above is None else jnp.where(
+            outside, log1mexp(below), above
+        )
+
+    if not isinstance(point, jax.ShapeDtypeStruct):
+        return None
+    try:
+        program = Program("dist", both, point)
+    except NotImplementedError:
+        return None
+    return program if program.output[0].shape == point.shape else None

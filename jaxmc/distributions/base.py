@@ -1,0 +1,286 @@
+"""What a distribution is: the public interface, and the batched core behind jaxmc's own."""
+
+import functools
+import math
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.typing import ArrayLike
+
+from jaxmc.core.arguments import (
+    Array,
+    Shape,
+    as_floats,
+    as_key,
+    as_mesh,
+    as_real,
+    as_shape,
+    common_shape,
+    elements,
+    float_dtype,
+    require_room,
+)
+from jaxmc.core.compiled import batch_elements, compiled, is_traced, stored
+from jaxmc.core.derivatives import poison
+from jaxmc.core.node import Node
+from jaxmc.core.printing import parameter_text
+from jaxmc.core.status import MonteCarloError, Status, explain, flag, union
+from jaxmc.points import tails
+from jaxmc.points.stream import Stream
+
+
+class Distribution(Node):
+    """An immutable pytree that draws points and gives their log density.
+
+    A draw is X = T(U) for U uniform on the unit cube of dimension `uniform_dim`, or comes from any
+    sampler you write. So a subclass defines `log_prob` and either `sample`, or `uniform_dim` and
+    `from_uniform`; the second pair also serves Sobol and antithetic points. Attributes are the
+    pytree's leaves, and each can be set once.
+
+    Examples:
+        >>> class Rayleigh(mc.Distribution):
+        ...     uniform_dim = 1
+        ...     def __init__(self, scale):
+        ...         self.scale = scale
+        ...     def from_uniform(self, u):
+        ...         return self.scale * jnp.sqrt(-2 * jnp.log1p(-u[0]))
+        ...     def log_prob(self, x):
+        ...         z = x / self.scale
+        ...         return jnp.where(x > 0, jnp.log(z / self.scale) - z**2 / 2, -jnp.inf)
+        >>> estimate = mc.expectation(key, lambda x: x**2, Rayleigh(3.0), n=10**6)
+        >>> round(float(estimate.value))
+        18
+
+    References:
+        Devroye (1986), "Non-Uniform Random Variate Generation", chapter II.
+    """
+
+    def sample(self, key: Array, shape: Any = ()) -> Any:
+        """Independent draws, with `shape` in front of the axes of a point."""
+        if not hasattr(self, "from_uniform"):
+            raise TypeError(f"{type(self).__name__} needs sample, or uniform_dim and from_uniform.")
+        shape = as_shape(shape)
+        size = (math.prod(shape), self.uniform_dim)  # type: ignore[attr-defined]
+        u = _uniform(as_key(key), size, float_dtype(*jax.tree.leaves(self)))
+        return unflatten_leading(jax.vmap(self.from_uniform)(u), shape)
+
+    def log_prob(self, x: Any) -> Array:
+        """The log density at `x`, which is −inf outside the support."""
+        raise TypeError(f"{type(self).__name__} has no log_prob.")
+
+
+class Native(Distribution):
+    """One of jaxmc's own distributions. The private methods take batches along axis 0."""
+
+    _shown: ClassVar[tuple[str, ...]] = ()
+    _requirement: ClassVar[str] = ""
+
+    def sample(self, key: Array, shape: Any = (), *, mesh: Mesh | None = None) -> Any:
+        """Independent draws, with `shape` in front of the axes of a point.
+
+        With a `mesh` the same draws come back with their first axis split over its devices.
+        """
+        shape, mesh = as_shape(shape), as_mesh(mesh)
+        if mesh and (not shape or shape[0] % mesh.size):
+            raise ValueError(f"shape must start with a multiple of the mesh's {mesh.size} devices.")
+        require_room("shape", math.prod(shape), self._point, mesh.size if mesh else 1)
+        return self._checked(*_sample(self, as_key(key), shape, mesh))
+
+    def log_prob(self, x: Any) -> Array:
+        """The log density at `x`, which is −inf outside the support."""
+        return self._checked(*evaluate(self, "_log_prob", self._as_points(x)))
+
+    @property
+    def uniform_dim(self) -> int:
+        """How many uniforms `from_uniform` turns into one point."""
+        if self._uniform_dim is None:
+            raise AttributeError(f"{type(self).__name__} is not a transform of uniforms.")
+        return self._uniform_dim
+
+    def from_uniform(self, u: ArrayLike) -> Any:
+        """The points that the uniforms `u`, of shape `(..., uniform_dim)`, stand for."""
+        self._require_uniforms("from_uniform")
+        (u,) = as_floats(self._dtype, u=u)
+        if u.shape[-1:] != (self.uniform_dim,):
+            if self.uniform_dim != 1:
+                raise ValueError(f"u must have shape (..., {self.uniform_dim}), not {u.shape}.")
+            u = u[..., None]
+        return self._checked(*evaluate(self, "_from_unit", u))
+
+    def __repr__(self) -> str:
+        shown = (f"{name}={parameter_text(getattr(self, name))}" for name in self._shown)
+        return f"{type(self).__name__}({', '.join(shown)})"
+
+    @property
+    def _point(self) -> Any:
+        """The shapes and dtypes of one point."""
+        raise NotImplementedError
+
+    @property
+    def _dtype(self) -> Any:
+        return float_dtype(*jax.tree.leaves(self._point), *jax.tree.leaves(self))
+
+    @property
+    def _uniform_dim(self) -> int | None:
+        return elements(self._point)
+
+    @property
+    def _width(self) -> int:
+        """The most numbers that one draw needs in any one array."""
+        return max(1, elements(self._point))
+
+    @property
+    def _covers_space(self) -> bool:
+        """Whether the density is positive everywhere, whatever the parameters."""
+        return False
+
+    @property
+    def _has_density(self) -> bool:
+        return getattr(self, "_density", self) is not None
+
+    @property
+    def _jumps_inside(self) -> bool:
+        """Whether the density may jump anywhere but at the edge of its support."""
+        return False
+
+    def _valid(self) -> Array:
+        return jnp.bool_(True)
+
+    def _status(self) -> Array:
+        return flag(~self._valid(), Status.INVALID_PARAMETER)
+
+    def _transform(self, tails: Array) -> Any:
+        """Points from signed tails of shape (n, uniform_dim)."""
+        raise NotImplementedError
+
+    def _draw(self, stream: Stream, n: int) -> Any:
+        return self._transform(stream.tails((n, self.uniform_dim), self._dtype))
+
+    def _draw_all(self, stream: Stream, n: int, valid: Array) -> Any:
+        """Any number of draws, made in batches that stay in cache."""
+        size = min(n, max(1, batch_elements() // 2 // self._width))
+        batches = -(-n // size)
+        size = -(-n // batches)
+
+        def batch(index: Any) -> Any:
+            return poison(self._draw(stream.fold(index), size), valid)
+
+        def write(index: Array, draws: Any) -> Any:
+            start = jnp.minimum(index.astype(jnp.uint32) * size, jnp.uint32(n - size))
+            update = functools.partial(lax.dynamic_update_slice_in_dim, start_index=start, axis=0)
+            return jax.tree.map(update, draws, stored(lambda: batch(index)))
+
+        if batches == 1:
+            return batch(0)
+        empty = jax.tree.map(lambda leaf: lax.empty((n, *leaf.shape), leaf.dtype), self._point)
+        return lax.fori_loop(0, batches, write, empty)
+
+    def _log_prob(self, x: Any) -> Array:
+        raise NotImplementedError
+
+    def _log_density(self, points: Any) -> Array:
+        """One log density for each point of a batch."""
+        return sum_over_point(self._log_prob(points))
+
+    def _pathless(self, asserted: bool) -> Self:
+        """For each leaf, whether draws lack a derivative in it that gives the right mean.
+
+        With `asserted`, the user vouches for whatever is merely in doubt.
+        """
+        return jax.tree.map(lambda _: self._discrete, self)
+
+    @property
+    def _discrete(self) -> bool:
+        dtypes = (leaf.dtype for leaf in jax.tree.leaves(self._point))
+        return not all(jnp.issubdtype(dtype, jnp.floating) for dtype in dtypes)
+
+    def _aligned(self) -> Self:
+        """The same distribution, arranged so that the first uniforms matter most."""
+        return self
+
+    def _from_unit(self, u: Array) -> Any:
+        inside = jnp.clip(u, jnp.finfo(u.dtype).tiny, 1 - jnp.finfo(u.dtype).epsneg)
+        points = self._aligned()._transform(tails.from_unit(inside).reshape(-1, u.shape[-1]))
+        valid = ((u >= 0) & (u <= 1)).all(axis=-1).ravel()
+        return unflatten_leading(jax.vmap(poison)(points, valid), u.shape[:-1])
+
+    def _as_points(self, x: Any) -> Any:
+        x = as_real("x", x)
+        common_shape(x=x.shape, **{"a point": self._point.shape})
+        if self._discrete and jnp.issubdtype(x.dtype, jnp.integer):
+            return x if is_traced(x) else x.clip(-1, min(2**31 - 1, jnp.iinfo(x.dtype).max))
+        return as_floats(float_dtype(x, jax.ShapeDtypeStruct((), self._dtype)), x=x)[0]
+
+    def _require_uniforms(self, user: str) -> None:
+        if self._uniform_dim is None:
+            raise TypeError(
+                f"{user} needs a distribution with uniform_dim and from_uniform, which "
+                f"{self._name} lacks. Use method='mc', or one of jaxmc's continuous distributions."
+            )
+
+    @property
+    def _name(self) -> str:
+        return type(self).__name__
+
+    def _validate(self) -> None:
+        if not is_traced(self):
+            self._checked(None, _status(self))
+
+    def _checked(self, result: Any, status: Array) -> Any:
+        if not is_traced(status) and (flags := union(status)):
+            own = flags == Status.INVALID_PARAMETER and self._requirement
+            raise MonteCarloError(f"{self._name} needs {own}." if own else explain(flags))
+        return result
+
+
+def sum_over_point(log_probs: Array) -> Array:
+    if log_probs.ndim == 1:
+        return log_probs
+    return log_probs.sum(axis=tuple(range(1, log_probs.ndim)))
+
+
+def unflatten_leading(points: Any, shape: Shape) -> Any:
+    return jax.tree.map(lambda leaf: leaf.reshape(shape + leaf.shape[1:]), points)
+
+
+def over_points(fn: Any, x: Any, point: Any) -> Any:
+    """A batched `fn` applied to points `x` that have any number of leading axes."""
+    first, spec = jax.tree.leaves(x)[0], jax.tree.leaves(point)[0]
+    leading = first.shape[: max(0, first.ndim - spec.ndim)]
+
+    def flatten(leaf: Array, spec: Any) -> Array:
+        return jnp.broadcast_to(leaf, leading + spec.shape).reshape(math.prod(leading), *spec.shape)
+
+    return unflatten_leading(fn(jax.tree.map(flatten, x, point)), leading)
+
+
+@compiled("method")
+def evaluate(dist: Native, method: str, *args: Any) -> tuple[Any, Array]:
+    """A private method's result, NaN for an invalid distribution, and the status."""
+    status = dist._status()
+    return poison(getattr(dist, method)(*args), status == 0), status
+
+
+@compiled()
+def _status(dist: Native) -> Array:
+    return dist._status()
+
+
+@compiled("shape", "dtype")
+def _uniform(key: Array, shape: Shape, dtype: Any) -> Array:
+    return Stream(key).uniform(shape, dtype)
+
+
+@compiled("shape", "mesh")
+def _sample(dist: Native, key: Array, shape: Shape, mesh: Mesh | None) -> tuple[Any, Array]:
+    status, n = dist._status(), math.prod(shape)
+    draws = dist._draw_all(Stream(key), max(n, 1), status == 0)
+    draws = unflatten_leading(jax.tree.map(lambda leaf: leaf[:n], draws), shape)
+    if mesh:
+        sharding = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
+        automatic = all(kind == jax.sharding.AxisType.Auto for kind in mesh.axis_types)
+        draws = (lax.with_sharding_constraint if automatic else jax.reshard)(draws, sharding)
+    return draws, status

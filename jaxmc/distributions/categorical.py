@@ -1,0 +1,109 @@
+"""The categorical distribution."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+
+from jaxmc.core.arguments import Array, Shape, as_floats
+from jaxmc.core.compiled import compiled
+from jaxmc.core.derivatives import poison
+from jaxmc.core.packing import take
+from jaxmc.distributions import alias
+from jaxmc.distributions.elementary import on_support
+from jaxmc.distributions.univariate import Univariate, as_integer
+from jaxmc.points.stream import Stream
+
+MOST_CLASSES = 2**27
+
+
+class Categorical(Univariate):
+    """P(K = k) = pₖ/Σp over the classes 0, 1, ..., as int32 draws, in constant time a draw.
+
+    Give `probs`, which need not sum to 1, or `logits` = log p, with the classes on the last axis.
+    The alias table is built in exact integer arithmetic, so a tiny probability keeps its rate and a
+    zero one is never drawn.
+
+    Examples:
+        >>> draws = mc.Categorical(probs=[1, 0, 3]).sample(key, (10**6,))
+        >>> [round(count / 10**6, 2) for count in jnp.bincount(draws).tolist()]
+        [0.25, 0.0, 0.75]
+
+    References:
+        Walker (1977), "An efficient method for generating discrete random variables with general
+        distributions".
+    """
+
+    _shown = ("probs",)
+    _requirement = "finite probs >= 0, or logits below inf, with no NaN and a positive total"
+
+    def __init__(self, probs: ArrayLike | None = None, *, logits: ArrayLike | None = None) -> None:
+        if (probs is None) == (logits is None):
+            raise TypeError("Categorical takes exactly one of probs and logits.")
+        name = "logits" if probs is None else "probs"
+        (given,) = as_floats(**{name: logits if probs is None else probs})
+        if not given.ndim or not 1 <= given.shape[-1] <= MOST_CLASSES:
+            raise ValueError(
+                f"{name} must have from 1 to {MOST_CLASSES:,} classes on its last axis, but its "
+                f"shape is {given.shape}."
+            )
+        self.probs, self.logits, self._table, self._is_valid = _set_up(given, probs is None)
+        self._validate()
+
+    @property
+    def _shape(self) -> Shape:
+        return self.probs.shape[:-1]
+
+    @property
+    def _point(self) -> Any:
+        return jax.ShapeDtypeStruct(self._shape, jnp.int32)
+
+    def _valid(self) -> Array:
+        return self._is_valid
+
+    def _bounds(self) -> tuple[Any, Any]:
+        classes, possible = jnp.arange(self.probs.shape[-1]), self.logits > -jnp.inf
+        return jnp.argmax(possible, axis=-1), jnp.max(jnp.where(possible, classes, 0), axis=-1)
+
+    def _pick(self, values: Array, k: Array) -> Array:
+        size = values.shape[-1]
+        rows = jnp.arange(values.size // size, dtype=jnp.int32).reshape(self._shape)
+        return take(values.ravel(), rows * size + jnp.clip(k, 0, size - 1))
+
+    def _log_prob(self, x: Array) -> Array:
+        k = as_integer(x)
+        outside = (x < 0) | (k >= self.probs.shape[-1]) | (x > k)
+        return on_support(x, outside, self._pick(self.logits, k))
+
+    def _log_tail(self, x: Array, upper: Any) -> Array:
+        last = self.probs.ndim - 1
+        above = self._pick(lax.cumsum(self.probs, last, reverse=True), x + 1)
+        return jnp.log(jnp.where(upper, above, self._pick(lax.cumsum(self.probs, last), x)))
+
+    def _draw(self, stream: Stream, n: int) -> Array:
+        return alias.draw(lax.stop_gradient(self._table), stream, (n, *self._shape))
+
+
+def normalise(given: Array, in_logs: bool) -> tuple[Array, Array, Array]:
+    """Probabilities along the last axis, their logs, and whether the input was valid."""
+    top = lax.stop_gradient(given.max(axis=-1, keepdims=True))
+    valid = jnp.isfinite(top).all() & ~jnp.isnan(given).any()
+    if in_logs:
+        logs = given - top
+        weights = jnp.exp(logs)
+    else:
+        valid &= (given >= 0).all() & (top > 0).all()
+        weights = given / top
+        logs = jnp.where(weights > 0, jnp.log(jnp.where(weights > 0, weights, 1)), -jnp.inf)
+    total = weights.sum(axis=-1, keepdims=True)
+    return *poison((weights / total, logs - jnp.log(total)), valid), valid
+
+
+@compiled("in_logs")
+def _set_up(given: Array, in_logs: bool) -> tuple[Array, Array, alias.AliasTable, Array]:
+    probs, logits, valid = normalise(given, in_logs)
+    usable = lax.stop_gradient(jnp.where(valid, probs, 1 / probs.shape[-1]))
+    table = jax.vmap(alias.build)(usable.reshape(-1, probs.shape[-1]))
+    return probs, logits, jax.tree.map(lambda part: part.reshape(probs.shape), table), valid

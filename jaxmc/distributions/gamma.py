@@ -1,0 +1,228 @@
+"""The gamma distribution, and the beta and Dirichlet distributions that are ratios of it."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+
+from jaxmc.core.arguments import Array, Shape, as_parameters
+from jaxmc.core.compiled import when
+from jaxmc.core.derivatives import implicit
+from jaxmc.core.jumps import smooth
+from jaxmc.core.special import incomplete, normal, stirling
+from jaxmc.core.special.elementary import log, log1pmx, log_above, log_ratio
+from jaxmc.core.special.inverse import beta_quantile
+from jaxmc.distributions.base import Native
+from jaxmc.distributions.elementary import on_support, strictly_between
+from jaxmc.distributions.retry import until_accepted
+from jaxmc.distributions.univariate import Univariate, positive
+from jaxmc.points import tails
+from jaxmc.points.stream import Stream
+
+
+class Gamma(Univariate):
+    """The density βᵃ xᵃ⁻¹ exp(−βx)/Γ(a) for x > 0, with concentration a and rate β.
+
+    Draws are exact, by rejection from a cubed normal. Their derivative in a is the implicit one,
+    −(∂F/∂a)/p. A draw too small for the dtype becomes its smallest positive number.
+
+    Examples:
+        >>> round(float(mc.Gamma(2.5, 1.0).quantile(0.5)), 4)
+        2.1757
+
+    References:
+        Marsaglia and Tsang (2000), "A simple method for generating gamma variables".
+        Figurnov, Mohamed and Mnih (2018), "Implicit reparameterization gradients".
+    """
+
+    _shown = ("concentration", "rate")
+    _requirement = "a finite concentration > 0 and a finite rate > 0"
+
+    def __init__(self, concentration: ArrayLike, rate: ArrayLike = 1.0) -> None:
+        self.concentration, self.rate = as_parameters(concentration=concentration, rate=rate)
+        self._validate()
+
+    def _valid(self) -> Array:
+        return positive(self.concentration, self.rate)
+
+    def _bounds(self) -> tuple[Any, Any]:
+        return 0.0, jnp.inf
+
+    def _log_prob(self, x: Array) -> Array:
+        a, rate, inside = self.concentration, self.rate, (x > 0) & (x < jnp.inf)
+        inner = jnp.where(inside, x, 1)
+        peak = stirling.gamma_peak(a, stirling.error(a))
+        log_prob = peak + a * log1pmx((rate * inner - a) / a, self._z(inner)) - log(inner)
+        return on_support(
+            x, (x < 0) | (x == jnp.inf), jnp.where(inside, log_prob, _at_zero(a, rate))
+        )
+
+    def _z(self, x: Array) -> Array:
+        a, rate = self.concentration, self.rate
+        return log_ratio((rate * x - a) / a, x, a / rate)
+
+    def _log_tail(self, x: Array, upper: Any) -> Array:
+        a = self.concentration
+        return incomplete.log_tail(a, incomplete.gamma_limit(a), self._z(x), upper)
+
+    def _invert(self, log_tail: Array, upper: Array) -> Array:
+        a = self.concentration
+        z = beta_quantile(a, incomplete.gamma_limit(a), log_tail, upper)
+        return strictly_between(a / self.rate * jnp.exp(z), 0, jnp.inf)
+
+    def _draw(self, stream: Stream, n: int) -> Array:
+        base, log_factor = gamma_parts(stream, self.concentration, (n, *self._shape))
+        return strictly_between(base * jnp.exp(log_factor) * (1 / self.rate), 0, jnp.inf)
+
+
+class Beta(Univariate):
+    """The density xᵃ⁻¹ (1 − x)ᵇ⁻¹/B(a, b) on (0, 1), drawn as G₁/(G₁ + G₂) from two gammas.
+
+    Draws lie strictly inside (0, 1), and have implicit derivatives in a and b.
+
+    Examples:
+        >>> round(float(mc.Beta(2.0, 3.0).cdf(0.5)), 4)
+        0.6875
+
+    References:
+        DiDonato and Morris (1992), "Algorithm 708: significant digit computation of the
+        incomplete beta function ratios".
+    """
+
+    _shown = ("a", "b")
+    _requirement = "finite a > 0 and b > 0"
+
+    def __init__(self, a: ArrayLike, b: ArrayLike) -> None:
+        self.a, self.b = as_parameters(a=a, b=b)
+        self._validate()
+
+    def _valid(self) -> Array:
+        return positive(self.a, self.b)
+
+    def _bounds(self) -> tuple[Any, Any]:
+        return 0.0, 1.0
+
+    def _log_prob(self, x: Array) -> Array:
+        a, b, inside = self.a, self.b, (x > 0) & (x < 1)
+        p = jnp.where(inside, x, 0.5)
+        gap, total = a * (1 - p) - b * p, a + b
+        falls = a * log1pmx(-gap / a, log_ratio(-gap / a, p, a / total))
+        falls += stirling.fall(b, gap, total * (1 - p) / b)
+        log_prob = stirling.beta_peak(a, b, stirling.beta_error(a, b)) + falls - log(p * (1 - p))
+        at_end = _at_zero(jnp.where(x > 0, b, a), jnp.where(x > 0, a, b))
+        return on_support(x, (x < 0) | (x > 1), jnp.where(inside, log_prob, at_end))
+
+    def _log_tail(self, x: Array, upper: Any) -> Array:
+        a, b, y = self.a, self.b, 1 - x
+        return incomplete.log_tail(a, b, log_ratio((b * x - a * y) / (a * y), x, a * y / b), upper)
+
+    def _invert(self, log_tail: Array, upper: Array) -> Array:
+        return _share(self.a, self.b, beta_quantile(self.a, self.b, log_tail, upper))
+
+    def _draw(self, stream: Stream, n: int) -> Array:
+        shape = (n, *self._shape)
+        first, first_log = gamma_parts(stream.fold(0), self.a, shape)
+        second, second_log = gamma_parts(stream.fold(1), self.b, shape)
+        return _share(first, second, first_log - second_log)
+
+
+class Dirichlet(Native):
+    """The density ∝ Π xᵢ^(aᵢ − 1) on the simplex, drawn as gammas divided by their sum.
+
+    The last axis of `concentration` runs over the components.
+
+    Examples:
+        >>> draws = mc.Dirichlet([1.0, 2.0, 7.0]).sample(key, (10**6,))
+        >>> [round(mean, 2) for mean in draws.mean(axis=0).tolist()]
+        [0.1, 0.2, 0.7]
+
+    References:
+        Devroye (1986), "Non-Uniform Random Variate Generation", section XI.4.
+    """
+
+    _shown = ("concentration",)
+    _requirement = "finite concentrations > 0"
+
+    def __init__(self, concentration: ArrayLike) -> None:
+        (self.concentration,) = as_parameters(concentration=concentration)
+        if not self.concentration.ndim or self.concentration.shape[-1] < 2:
+            raise ValueError("concentration must have two or more components on its last axis.")
+        self._validate()
+
+    @property
+    def _point(self) -> Any:
+        return jax.ShapeDtypeStruct(self.concentration.shape, self.concentration.dtype)
+
+    def _valid(self) -> Array:
+        return positive(self.concentration)
+
+    def _log_prob(self, x: Array) -> Array:
+        a = self.concentration
+        total = a.sum(axis=-1, keepdims=True)
+        # Independent gammas with rate `total`, conditioned on their sum being 1.
+        parts = Gamma._unchecked(concentration=a, rate=total)._log_prob(x)
+        whole = stirling.gamma_peak(total, stirling.error(total))[..., 0]
+        log_prob = parts.sum(axis=-1) - whole
+        off = smooth(lambda: abs(x.sum(axis=-1) - 1) > 1e-4)()
+        return on_support(x.sum(axis=-1), off, log_prob)
+
+    def _transform(self, tails: Array) -> Array:
+        a = self.concentration
+        tails = tails.reshape(len(tails), *a.shape)
+        return _normalise(
+            a, beta_quantile(a, incomplete.gamma_limit(a), log(abs(tails)), tails < 0)
+        )
+
+    def _draw(self, stream: Stream, n: int) -> Array:
+        return _normalise(*gamma_parts(stream, self.concentration, (n, *self.concentration.shape)))
+
+
+def gamma_parts(stream: Stream, a: Array, shape: Shape) -> tuple[Array, Array]:
+    """Gamma(a, 1) draws as base · exp(log_factor), which holds them however small they are.
+
+    The derivative in `a` is all in `log_factor`.
+    """
+    fixed = lax.stop_gradient(jnp.where((a > 0) & (a < jnp.inf), a, 1))
+    small = fixed < 1
+    # Below 1, Gamma(a) is Gamma(a + 1) times a uniform to the power 1/a.
+    d = jnp.where(small, fixed + 1, fixed) - 1 / 3
+    base = until_accepted(stream.fold(0), _cubed_normal, (d, lax.rsqrt(9 * d)), shape, a.dtype)
+
+    def shrink() -> Array:
+        return stream.fold(1).tails(shape, a.dtype, log_above) * jnp.where(small, 1 / fixed, 0)
+
+    def log_tail(log_factor: Array, a: Array) -> Array:
+        z = log_ratio((base - a) / a, base, a) + log_factor
+        return incomplete.log_tail(a, incomplete.gamma_limit(a), z, lax.stop_gradient(z) > 0)
+
+    return base, implicit(log_tail, when(jnp.any(small), shrink), a)
+
+
+@smooth
+def _at_zero(a: Array, height: Array) -> Array:
+    """The log at 0 of a density that goes as xᵃ⁻¹, and has this height there if a = 1."""
+    return jnp.where(a == 1, jnp.log(height), jnp.where(a < 1, jnp.inf, -jnp.inf))
+
+
+def _cubed_normal(first: Array, second: Array, parameters: Any) -> Array:
+    d, spread = parameters
+    w = spread * normal.quantile(first)
+    log_acceptance = d * (3 * log1pmx(w) + w * w * (1.5 - w))
+    accepted = (w > -1) & (log(tails.to_unit(second)) < log_acceptance)
+    return jnp.where(accepted, d * (1 + w) ** 3, -1)
+
+
+@smooth
+def _share(first: Array, second: Array, log_odds: Array) -> Array:
+    """p/(p + q) for p/q = exp(log_odds) · first/second."""
+    ahead = log_odds > 0
+    shrunk = jnp.exp(jnp.where(ahead, -log_odds, log_odds))
+    p, q = jnp.where(ahead, first, first * shrunk), jnp.where(ahead, second * shrunk, second)
+    return strictly_between(p / (p + q), 0, 1)
+
+
+def _normalise(base: Array, log_factor: Array) -> Array:
+    parts = base * jnp.exp(log_factor - lax.stop_gradient(log_factor.max(axis=-1, keepdims=True)))
+    return strictly_between(parts / parts.sum(axis=-1, keepdims=True), 0, jnp.inf)

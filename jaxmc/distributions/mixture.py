@@ -1,0 +1,176 @@
+"""Finite mixtures."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+
+from jaxmc.core.arguments import Array, Shape, as_parameters, as_tree, float_dtype
+from jaxmc.core.derivatives import refuse
+from jaxmc.core.jumps import smooth
+from jaxmc.core.node import select
+from jaxmc.core.status import first_fault
+from jaxmc.distributions.adapter import as_distribution
+from jaxmc.distributions.base import over_points
+from jaxmc.distributions.categorical import normalise
+from jaxmc.distributions.univariate import Univariate
+from jaxmc.points.stream import Stream
+
+
+class Mixture(Univariate):
+    """The density Σ wₖ pₖ(x)/Σ wₖ. Each draw picks one component for the whole point.
+
+    A mixture of scalar distributions also has `cdf`, `sf`, `quantile` and `isf`. Estimators
+    differentiate the weights by the score function and the components along their paths. The
+    derivative of a bare `sample` in the weights is refused, since a draw has none.
+
+    Examples:
+        >>> dist = mc.Mixture([0.25, 0.75], [mc.Normal(-4.0, 1.0), mc.Exponential(1.0)])
+        >>> round(float(dist.cdf(0.0)), 3)
+        0.25
+
+    References:
+        Devroye (1986), "Non-Uniform Random Variate Generation", section II.4.
+    """
+
+    _shown = ("weights", "components")
+    _requirement = "valid components, and finite weights >= 0 with a positive total"
+    _elementwise = False
+    _jumps_inside = True
+
+    def __init__(self, weights: ArrayLike, components: Sequence[Any]) -> None:
+        if not isinstance(components, Sequence) or not components:
+            raise TypeError("components must be a list of one or more distributions.")
+        self.components = [as_distribution("components", c, tails=True) for c in components]
+        layouts = {str(jax.tree.map(jnp.shape, c._point)) for c in self.components}
+        if len(layouts) > 1:
+            raise ValueError(f"components must have points of one shape, not {sorted(layouts)}.")
+        if len({component._discrete for component in self.components}) > 1:
+            raise TypeError("components must be all discrete or all continuous.")
+        (self.weights,) = as_parameters(self._dtype, weights=weights)
+        if self.weights.shape != (len(components),):
+            raise ValueError(
+                f"weights must have one entry for each of the {len(components)} components, not "
+                f"shape {self.weights.shape}."
+            )
+        self._validate()
+
+    @property
+    def _point(self) -> Any:
+        def widest(*leaves: Any) -> Any:
+            return max(leaves, key=lambda leaf: leaf.dtype.itemsize)
+
+        return jax.tree.map(widest, *(component._point for component in self.components))
+
+    @property
+    def _shape(self) -> Shape:
+        return self._point.shape
+
+    @property
+    def _dtype(self) -> Any:
+        return float_dtype(*(jax.ShapeDtypeStruct((), c._dtype) for c in self.components))
+
+    @property
+    def _uniform_dim(self) -> int | None:
+        dims: list[Any] = [component._uniform_dim for component in self.components]
+        return None if None in dims else 1 + max(dims)
+
+    @property
+    def _covers_space(self) -> bool:
+        return all(component._covers_space for component in self.components)
+
+    @property
+    def _has_density(self) -> bool:
+        return all(component._has_density for component in self.components)
+
+    def _valid(self) -> Array:
+        return normalise(self.weights, in_logs=False)[2]
+
+    def _status(self) -> Array:
+        return first_fault(super()._status(), *(c._status() for c in self.components))
+
+    def _pathless(self, asserted: bool) -> Self:
+        return self._replace(
+            weights=True, components=[c._pathless(asserted) for c in self.components]
+        )
+
+    def _aligned(self) -> Self:
+        return self._replace(components=[component._aligned() for component in self.components])
+
+    def _choose(self, tail: Array, draws: list[Any]) -> Any:
+        """Each point from the component that its signed tail picks."""
+        probs = normalise(lax.stop_gradient(self.weights), in_logs=False)[0]
+        below, above = jnp.cumsum(probs), lax.cumsum(probs, reverse=True)
+        chosen = draws[0]
+        for k, candidate in enumerate(draws[1:], start=1):
+            reached = jnp.where(tail > 0, tail > below[k - 1], -tail <= above[k]) & (probs[k] > 0)
+            chosen = jax.vmap(select)(reached, candidate, chosen)
+        return chosen
+
+    def _transform(self, tails: Array) -> Any:
+        draws = [
+            c._transform(tails[:, 1 : 1 + c.uniform_dim].astype(c._dtype)) for c in self.components
+        ]
+        return self._choose(tails[:, 0], draws)
+
+    def _draw(self, stream: Stream, n: int) -> Any:
+        draws = [c._draw(stream.fold(k + 1), n) for k, c in enumerate(self.components)]
+        return self._choose(stream.fold(0).tails((n,), self._dtype), draws)
+
+    def _draw_all(self, stream: Stream, n: int, valid: Array) -> Any:
+        return refuse(super()._draw_all(stream, n, valid), self.weights, _NO_PATH)
+
+    def _from_unit(self, u: Array) -> Any:
+        return refuse(super()._from_unit(u), self.weights, _NO_PATH)
+
+    def _blend(self, log_of: Callable[[Any], Array]) -> Array:
+        """log Σ wₖ exp(log_of(component k)), with a derivative at wₖ = 0 too."""
+        logs = [log_of(component) for component in self.components]
+
+        @smooth
+        def blend() -> Array:
+            probs = normalise(self.weights, in_logs=False)[0]
+            used = (jnp.where(p > 0, one, -jnp.inf) for p, one in zip(probs, logs, strict=True))
+            top = lax.stop_gradient(functools.reduce(jnp.maximum, used))
+            finite = jnp.isfinite(top)
+            shifted = (jnp.minimum(jnp.where(finite, one - top, 0), 60) for one in logs)
+            total = sum(p * jnp.exp(one) for p, one in zip(probs, shifted, strict=True))
+            return top + jnp.log(total)
+
+        return blend()
+
+    def _log_density(self, points: Any) -> Array:
+        return self._blend(lambda component: component._log_density(points))
+
+    def _log_prob(self, x: Any) -> Array:
+        return over_points(self._log_density, x, self._point)
+
+    def _as_points(self, x: Any) -> Any:
+        return super()._as_points(x) if hasattr(self._point, "shape") else as_tree("x", x)
+
+    def _require_univariate(self, user: str) -> None:
+        for component in self.components:
+            if not isinstance(component, Univariate) or getattr(self._point, "shape", None) != ():
+                raise TypeError(f"{user} needs a mixture of scalar distributions.")
+            component._require_univariate(user)
+
+    def _bounds(self) -> tuple[Any, Any]:
+        parts: list[Any] = self.components
+        lows, highs = (
+            jnp.array(ends, self._dtype) for ends in zip(*(c._bounds() for c in parts), strict=True)
+        )
+        used = self.weights > 0
+        return jnp.where(used, lows, jnp.inf).min(), jnp.where(used, highs, -jnp.inf).max()
+
+    def _log_tail(self, x: Array, upper: Any) -> Array:
+        return jnp.minimum(self._blend(lambda c: c._log_tail_anywhere(x, upper)), 0)
+
+
+_NO_PATH = (
+    "A draw from a Mixture has no derivative in the weights. Differentiate an estimator such as "
+    "expectation instead, which uses the score function for them."
+)

@@ -1,0 +1,92 @@
+"""Resampling weighted particles."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+
+from jaxmc.core.arguments import Array, as_count, as_floats, as_key, one_of, require_room
+from jaxmc.core.compiled import compiled
+from jaxmc.core.derivatives import poison
+from jaxmc.core.fixed_point import Fixed
+from jaxmc.core.packing import take
+from jaxmc.core.status import Status, first_fault, flag, report
+from jaxmc.distributions import alias
+from jaxmc.distributions.categorical import MOST_CLASSES, normalise
+from jaxmc.points.stream import Stream
+
+_METHODS = ("systematic", "stratified", "multinomial", "residual")
+
+
+def resample(key: Array, log_weights: ArrayLike, *, n: int, method: str = "systematic") -> Array:
+    """`n` indices, among which index i appears n wᵢ/Σw times on average.
+
+    With C the cumulative normalised weights, "systematic" takes the indices at which C passes
+    (j + U)/n for j = 0, ..., n − 1 and one uniform U; "stratified" has a new U for each j;
+    "multinomial" draws independently; "residual" keeps ⌊n wᵢ/Σw⌋ copies and draws the rest.
+
+    Args:
+        key: A PRNG key.
+        log_weights: A vector of log weights, up to a constant. −inf is never chosen.
+        n: How many indices to return.
+        method: One of the four above.
+
+    Returns:
+        int32 indices; under `jit`, all −1 if a weight is NaN or every weight is zero.
+
+    Examples:
+        >>> mc.resample(key, jnp.log(jnp.array([0.25, 0.0, 0.75])), n=4).tolist()
+        [0, 2, 2, 2]
+
+    References:
+        Douc, Cappé and Moulines (2005), "Comparison of resampling schemes for particle filtering".
+    """
+    (logs,) = as_floats(log_weights=log_weights)
+    if logs.ndim != 1 or not 1 <= len(logs) <= MOST_CLASSES:
+        raise ValueError(
+            f"log_weights must be a vector of 1 to {MOST_CLASSES:,} numbers, not of shape "
+            f"{logs.shape}."
+        )
+    n = as_count("n", n, most=2**30)
+    require_room("n", n, jax.ShapeDtypeStruct((), jnp.int32))
+    indices, status = _resample(as_key(key), logs, n, one_of("method", method, _METHODS))
+    report(status)
+    return indices
+
+
+@compiled("n", "method")
+def _resample(key: Array, log_weights: Array, n: int, method: str) -> tuple[Array, Array]:
+    stream = Stream(key)
+    probs, _, valid = normalise(lax.stop_gradient(log_weights), in_logs=True)
+    probs = jnp.where(valid, probs, 1 / len(probs))
+    if method == "multinomial":
+        indices = alias.draw(alias.build(probs), stream, (n,))
+    elif method == "residual":
+        copies = jnp.floor(n * probs)
+        ends, rest = jnp.cumsum(copies.astype(jnp.int32)), n * probs - copies
+        rest = jnp.where(rest.sum() > 0, rest, probs)
+        drawn = alias.draw(alias.build(rest / rest.sum()), stream, (n,))
+        indices = jnp.where(jnp.arange(n) < ends[-1], owners(ends, n), drawn)
+    else:
+        indices = evenly(stream, probs, n, stratified=method == "stratified")
+    status = first_fault(
+        flag(jnp.all(log_weights == -jnp.inf), Status.ZERO_WEIGHTS),
+        flag(~valid, Status.NONFINITE_TERM),
+    )
+    return poison(indices, valid), status
+
+
+def evenly(stream: Stream, probs: Array, n: int, stratified: bool = False) -> Array:
+    """Systematic or stratified indices."""
+    total = Fixed.of(n * probs).cumsum()
+    offsets = stream.words((n if stratified else 1,))
+    ends = total.high + (take(offsets, jnp.minimum(total.high, len(offsets) - 1)) < total.low)
+    # Rounding may leave the total just short of n. The last particle with weight takes the rest.
+    last = jnp.max(jnp.where(probs > 0, jnp.arange(len(probs), dtype=jnp.int32), 0))
+    return jnp.minimum(owners(ends, n), last)
+
+
+def owners(ends: Array, n: int) -> Array:
+    """For each of n places, the index i with ends[i − 1] ≤ place < ends[i]."""
+    marks = jnp.zeros(n, jnp.int32).at[ends].add(1, mode="drop", wrap_negative_indices=False)
+    return jnp.cumsum(marks, dtype=jnp.int32)

@@ -1,0 +1,1 @@
+"""Numerical inversion: an adaptive table for any one-dimensional density or CDF."""

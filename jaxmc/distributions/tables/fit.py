@@ -1,0 +1,77 @@
+"""The inverse CDF within each cell, as a polynomial through every other node."""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+
+from jaxmc.core.arguments import Array
+from jaxmc.core.compiled import stored
+from jaxmc.core.special.elementary import by_width, polynomial
+from jaxmc.distributions.tables.measures import Masses
+
+
+class Inverse(NamedTuple):
+    """t = Σ coefficients[k] τᵏ⁺¹, where τ is the share of the cell's mass from its inner edge."""
+
+    mass: Array
+    coefficients: Array
+    curved: Array  # Elsewhere the polynomial was not monotone, and a line stands in.
+    error: Array
+
+
+def fit(masses: Masses, curved: Array | None = None) -> Inverse:
+    """The inverse in each cell. Pass `curved` to repeat an earlier fit's choices."""
+    total = masses.cumulative[-1]
+    filled = total > by_width(total, 1e-30, 1e-250)
+    # Dividing by a constant first keeps the derivatives of tiny cells in range.
+    scaled = masses.cumulative / lax.stop_gradient(jnp.where(filled, total, 1))
+    t = jnp.broadcast_to(masses.t, scaled.shape)
+    shares = stored(lambda: jnp.where(filled, scaled / jnp.where(filled, scaled[-1], 1), t))
+    if curved is not None:
+        even = jnp.linspace(0, 1, len(t), dtype=t.dtype)[:, None]
+        shares, t = jnp.where(curved, shares, even), jnp.where(curved, t, even)
+    bend = stored(lambda: _through(list(shares[::2]), list(t[::2] - shares[::2])))
+
+    def judge() -> Inverse:
+        coefficients = [1 + bend[0], *bend[1:]]
+        misses = [
+            abs(shares[j] * polynomial(coefficients, shares[j]) - t[j])
+            * jnp.maximum(masses.density[j], total)
+            for j in range(1, len(t), 2)
+        ]
+        curve_error = 1.25 * functools.reduce(jnp.maximum, misses)
+        line_error = 1.25 * total * functools.reduce(jnp.maximum, list(abs(shares - t)))
+        kept = (curve_error < line_error) & _rises(coefficients) if curved is None else curved
+        chosen = jnp.stack([jnp.where(kept, c, k == 0) for k, c in enumerate(coefficients)])
+        error = jnp.where(filled, jnp.where(kept, curve_error, line_error), 0)
+        return Inverse(jnp.where(filled, total, 0), chosen, kept & filled, error)
+
+    return stored(judge)
+
+
+def _through(x: list[Array], y: list[Array]) -> list[Array]:
+    """The coefficients of x, x², ... in the polynomial through the points, the first being 0, 0."""
+    for order in range(1, len(x)):
+        for j in range(len(x) - 1, order - 1, -1):
+            y[j] = (y[j] - y[j - 1]) / (x[j] - x[j - order])
+    series: list[Any] = [y[-1]]
+    for j in range(len(x) - 2, 0, -1):
+        series = [
+            low - x[j] * high for low, high in zip([y[j], *series], [*series, 0], strict=True)
+        ]
+    return series
+
+
+def _rises(coefficients: list[Array]) -> Array:
+    """Whether the slope's Bernstein coefficients are positive, which makes it so on [0, 1]."""
+    degree = len(coefficients) - 1
+    controls = [
+        sum(
+            math.comb(j, k) / math.comb(degree, k) * (k + 1) * coefficients[k] for k in range(j + 1)
+        )
+        for j in range(degree + 1)
+    ]
+    return functools.reduce(jnp.minimum, controls) > 0

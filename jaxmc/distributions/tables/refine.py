@@ -1,0 +1,129 @@
+"""Building a table: scan every scale, then split the cells that miss the tolerance."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+
+from jaxmc.core.arguments import Array
+from jaxmc.core.compiled import stored
+from jaxmc.core.packing import take
+from jaxmc.core.status import Status, first_fault, flag
+from jaxmc.distributions.tables.cells import Cells, Halves, scan, split
+from jaxmc.distributions.tables.fit import Inverse, fit
+from jaxmc.distributions.tables.measures import Doubts, Measure, degree_for
+
+_MOST_ROUNDS = 100
+_MOST_PARTS = 12
+_TAIL_ACCURACY = 1e-3  # Relative, in tails down to 1e-4 of the tolerance.
+
+
+class Mesh(NamedTuple):
+    cells: Cells
+    inverse: Inverse
+    log_unit: Array
+    u_error: Array
+    status: Array
+
+
+class _Round(NamedTuple):
+    mesh: Mesh
+    parts: Array
+    log_dropped: Array
+    number: Array
+    finished: Array
+
+
+def build(measure: Measure, halves: Halves, tolerance: Array, size: int) -> Mesh:
+    cells = stored(lambda: scan(halves, size))
+    zero = jnp.zeros((), tolerance.dtype)
+    blank = Inverse(
+        jnp.zeros_like(cells.inner),
+        jnp.zeros((degree_for(zero), size), zero.dtype),
+        jnp.zeros_like(cells.used),
+        jnp.zeros_like(cells.inner),
+    )
+    start = Mesh(cells, blank, zero, zero, jnp.int32(0))
+
+    def advance(last: _Round) -> _Round:
+        cells = stored(lambda: split(last.mesh.cells, halves, last.parts))
+        return _judge(measure, halves, tolerance, cells, last)
+
+    first = _Round(
+        start, cells.used.astype(jnp.int32), zero - jnp.inf, jnp.int32(0), jnp.bool_(False)
+    )
+    return lax.while_loop(lambda state: ~state.finished, advance, first).mesh
+
+
+def _judge(
+    measure: Measure, halves: Halves, tolerance: Array, cells: Cells, last: _Round
+) -> _Round:
+    masses, doubts = measure.survey(cells, halves)
+    inverse = fit(masses)
+    eps, size = jnp.finfo(tolerance.dtype).eps, len(cells.used)
+    below, above = jnp.cumsum(inverse.mass), lax.cumsum(inverse.mass, reverse=True)
+    total = below[-1]
+    # No polynomial is needed in a cell that holds no float but its edges.
+    point = cells.sliver | (lax.nextafter(cells.inner, cells.outer) == cells.outer)
+    misfit = jnp.where(point, 0, inverse.error)
+    excess = jnp.maximum(misfit - doubts.noise, 0)
+    tail = jnp.minimum(below, above)
+    allowed = jnp.clip(_TAIL_ACCURACY * tail, 1e-7 * tolerance * total, tolerance * total)
+    needed = jnp.maximum(4 * excess, 8 * doubts.error)
+    unsure = doubts.hidden > 1e-2 * allowed
+
+    # Until the highest peak is resolved, its cell may overstate the total many times over.
+    certain = jnp.maximum(inverse.mass - 4 * doubts.error, 0).sum() / total
+    negligible = 1e-3 * allowed * jnp.maximum(certain, 10 * eps)
+    content = inverse.mass + doubts.error
+    kept = cells.used & ((content > negligible) | unsure)
+    dropped = jnp.exp(last.log_dropped - masses.log_unit)
+    spread = jnp.sqrt(jnp.sum(stored(lambda: (doubts.error / total) ** 2)))
+    u_error = (jnp.max(misfit) + dropped) / total + spread + 1.5 * eps
+    accurate = (u_error <= tolerance) & ~jnp.any(doubts.hidden > tolerance * total)
+
+    order = len(inverse.coefficients) + 1
+    parts = jnp.ceil(1.15 * (needed / allowed) ** (1 / order)).clip(2, _MOST_PARTS)
+    parts = jnp.where(unsure, 8, jnp.where(needed > allowed, parts, 1))
+    extra = jnp.where(kept & ~point, parts - 1, 0)
+    urgent = jnp.where(unsure | (needed > tolerance * total), extra, 0)
+    room = size - kept.sum()
+    # When cells run short the tails' relative accuracy gives way, and the rest share what is left.
+    extra = jnp.where(extra.sum() > room / 2, jnp.where(accurate, extra, urgent), extra)
+    granted = jnp.floor(jnp.cumsum(extra) * jnp.minimum(room / jnp.maximum(extra.sum(), 1), 1))
+    granted = jnp.minimum(granted, room).astype(jnp.int32)
+    parts = kept.astype(jnp.int32) + jnp.diff(granted, prepend=0)
+
+    invalid = ~(total > 0) | _undefined(doubts, cells, halves, inverse.mass, tolerance * total)
+    invalid |= jnp.max(doubts.divergent) > 1e-3 * tolerance * total
+    status = first_fault(
+        flag(invalid, Status.INVALID_DENSITY),
+        flag(~accurate, Status.TABLE_INACCURATE),
+    )
+    polished = accurate & ~jnp.any(kept & ~point & ((needed > 8 * allowed) | unsure))
+    finished = invalid | polished | (granted[-1] == 0) | (last.number >= _MOST_ROUNDS)
+    dropped += jnp.where(kept, 0, content).sum()
+    mesh = Mesh(cells, inverse, masses.log_unit, u_error, status)
+    return _Round(mesh, parts, jnp.log(dropped) + masses.log_unit, last.number + 1, finished)
+
+
+def _undefined(
+    doubts: Doubts, cells: Cells, halves: Halves, mass: Array, tolerance: Array
+) -> Array:
+    """Whether the function is NaN where it matters.
+
+    Formulas overflow at extreme arguments, so NaN is let pass beyond the point at which the mass
+    has died away, provided that its half segment is defined somewhere.
+    """
+    index, count = jnp.arange(len(mass), dtype=jnp.int32), len(halves.live)
+
+    def check() -> Array:
+        own = cells.half == jnp.arange(count)[:, None]
+        heavy = own & (mass > 1e-3 * tolerance)
+        first = jnp.min(jnp.where(heavy, index, len(mass)), axis=1)
+        last = jnp.max(jnp.where(heavy, index, -2), axis=1)
+        amid = (index >= take(first, cells.half) - 1) & (index <= take(last, cells.half) + 1)
+        nowhere = ~jnp.any(own & cells.used & ~doubts.undefined, axis=1)
+        return jnp.any(doubts.undefined & (amid | take(nowhere, cells.half)))
+
+    return lax.cond(jnp.any(doubts.undefined), check, lambda: jnp.bool_(False))

@@ -1,0 +1,242 @@
+"""A finished table as a distribution, with implicit derivatives."""
+
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxmc.core.arguments import Array, Shape
+from jaxmc.core.compiled import compiled, stored
+from jaxmc.core.derivatives import moving_leaves, poison, tangent_of, with_rule
+from jaxmc.core.jumps import analyse, smooth
+from jaxmc.core.packing import take
+from jaxmc.core.printing import parameter_text
+from jaxmc.core.search import cell_of
+from jaxmc.core.special.elementary import by_width, log, polynomial
+from jaxmc.distributions.base import evaluate
+from jaxmc.distributions.elementary import on_support
+from jaxmc.distributions.tables.cells import Cells, Halves, geometry_of, halves_of, motion_of
+from jaxmc.distributions.tables.fit import fit
+from jaxmc.distributions.tables.measures import Measure
+from jaxmc.distributions.tables.refine import Mesh
+from jaxmc.distributions.univariate import Univariate, signed_tail
+
+
+class Lookup(NamedTuple):
+    """What a draw reads. With N cells, `starts` holds 2N signed tails in increasing order."""
+
+    starts: Array  # Where each cell begins: as an upper tail, then as a lower tail.
+    inverse_mass: Array
+    coefficients: Array
+    log_normalizer: Array
+
+
+def lookup_of(mass: Array, coefficients: Array, log_unit: Array) -> Lookup:
+    total = mass.sum()
+    share = stored(lambda: mass / total)
+    below = jnp.concatenate([jnp.zeros(1, mass.dtype), jnp.cumsum(share)[:-1]])
+    # Around the median both sides use one sum, so that they agree there.
+    above = jnp.where(below < 0.75, 1 - below, lax.cumsum(share, reverse=True))
+    filled = share > by_width(mass, 1e-18, 1e-100)
+    unit = lax.stop_gradient(jnp.where(filled, share, 1))
+    inverse = jnp.where(filled, 1 / unit / jnp.where(filled, share / unit, 1), 0)
+    return Lookup(
+        jnp.concatenate([-above, below]), inverse, coefficients, log_unit + jnp.log(total)
+    )
+
+
+class Table(Univariate):
+    """A distribution by numerical inversion: see `from_log_density` and `from_cdf`."""
+
+    _static = ("_asserted",)
+    _requirement = "low < high, and breakpoints that are not NaN"
+    _jumps_inside = True
+
+    low: Array
+    high: Array
+    breakpoints: Array
+    u_error: Array
+    status: Array
+    _measure: Measure
+    _cells: Cells
+    _curved: Array
+    _frozen: Lookup
+    _asserted: bool
+    _label: str
+
+    @classmethod
+    def of(cls, mesh: Mesh, status: Array) -> "Table":
+        frozen = lookup_of(mesh.inverse.mass, mesh.inverse.coefficients, mesh.log_unit)
+        return cls._unchecked(
+            u_error=mesh.u_error,
+            status=status,
+            _cells=mesh.cells,
+            _curved=mesh.inverse.curved,
+            _frozen=frozen,
+        )
+
+    @property
+    def ok(self) -> Array:
+        """Whether the table meets its tolerance."""
+        return self.status == 0
+
+    @property
+    def log_normalizer(self) -> Array:
+        """The log of the integral of the given density from `low` to `high`."""
+        return evaluate(self, "_log_normalizer")[0]
+
+    def __repr__(self) -> str:
+        shown = (
+            f"{name}={parameter_text(getattr(self, name))}" for name in ("low", "high", "u_error")
+        )
+        return f"{self._label}({', '.join(shown)})"
+
+    @property
+    def _name(self) -> str:
+        return self._label
+
+    @property
+    def _shape(self) -> Shape:
+        return ()
+
+    @property
+    def _point(self) -> Any:
+        return jax.ShapeDtypeStruct((), self.low.dtype)
+
+    @property
+    def _dtype(self) -> Any:
+        return self.low.dtype
+
+    def _status(self) -> Array:
+        return self.status
+
+    def _bounds(self) -> tuple[Any, Any]:
+        return self.low, self.high
+
+    def _halves(self) -> Halves:
+        return halves_of(self.low, self.high, self.breakpoints)
+
+    def _pathless(self, asserted: bool) -> Self:
+        # Between separate modes the quantile leaps, and a leap has no pathwise derivative.
+        starts, inverse_mass, _, _ = lax.stop_gradient(self._frozen)
+        cells, size = self._cells, len(inverse_mass)
+        width, tail = abs(cells.outer - cells.inner), jnp.minimum(-starts[:size], starts[size:])
+        filled = (inverse_mass > 0) & (width > 0) & ~cells.sliver
+        density = jnp.where(filled, 1 / (inverse_mass * width), 0)
+        ridge = jnp.minimum(lax.cummax(density), lax.cummax(density, reverse=True))
+        left, right = jnp.minimum(cells.inner, cells.outer), jnp.maximum(cells.inner, cells.outer)
+        gap = jnp.append(left[1:] - right[:-1], 0)
+        valley = (filled & (density < 1e-2 * ridge)) | (gap * ridge > 1e-3)
+        split = jnp.any(valley & (tail > 1e-5) & cells.used)
+        none = jax.tree.map(lambda _: False, self)
+        return none._replace(_measure=jax.tree.map(lambda _: split, self._measure))
+
+    def _lookup(self) -> Lookup:
+        """The stored arrays, which move as the masses of the fixed cells do."""
+        return _live(self)
+
+    def _log_normalizer(self) -> Array:
+        return self._lookup().log_normalizer
+
+    def _log_prob(self, x: Array) -> Array:
+        outside = (x < self.low) | (x > self.high) | jnp.isinf(x)
+        x_or_safe = jnp.where(outside, self._safe_point(), x).astype(self._dtype)
+        log_prob = self._measure.log_density(x_or_safe) - self._log_normalizer()
+        return on_support(x, outside, log_prob)
+
+    def _safe_point(self) -> Array:
+        inverse_mass = lax.stop_gradient(self._frozen.inverse_mass)
+        heaviest = jnp.argmin(jnp.where(inverse_mass > 0, inverse_mass, jnp.inf))
+        return lax.stop_gradient(self._cells.inner[heaviest] / 2 + self._cells.outer[heaviest] / 2)
+
+    def _edges(self) -> tuple[Array, Array, Array, Array]:
+        """Each cell's inner edge, outer edge, distance from its anchor and span, as knots move."""
+        cells, halves = lax.stop_gradient(self._cells), self._halves()
+        anchor, inner, distance, span = geometry_of(cells, halves)
+        shift, stretch = motion_of(cells, halves)
+        # A cell with no float inside is an atom, and a CDF puts an atom at the upper edge.
+        atom = cells.sliver | (lax.nextafter(inner, cells.outer) == cells.outer)
+        inner, outer = (
+            jnp.where(atom, jnp.maximum(inner, cells.outer), edge) for edge in (inner, cells.outer)
+        )
+        inner, outer = (edge + shift + stretch * (edge - anchor) for edge in (inner, outer))
+        return inner, outer, distance + distance * stretch, jnp.where(atom, 0, span)
+
+    def _quantile(self, tail: Array) -> Array:
+        lookup, (inner, outer, distance, span) = self._lookup(), stored(self._edges)
+        size = len(span)
+        powers = stored(lambda: list(lookup.coefficients * span))
+        entry = cell_of(lookup.starts, tail)
+
+        def locate() -> Array:
+            cell = jnp.where(entry < size, entry, entry - size)
+            share = (tail - take(lookup.starts, entry)) * take(lookup.inverse_mass, cell)
+            start, stop, reach = take(inner, cell), take(outer, cell), take(distance, cell)
+            share = jnp.where(share > 1, 1, share)
+            share = jnp.where(reach < 0, 1 - share, share)
+            x = start + reach * jnp.expm1(
+                share * polynomial([take(c, cell) for c in powers], share)
+            )
+            return jnp.where(jnp.where(reach < 0, x < stop, x > stop), stop, x)
+
+        return stored(smooth(locate))
+
+    def _invert(self, log_tail: Array, upper: Array) -> Array:
+        return self._quantile(signed_tail(log_tail, upper))
+
+    def _log_tail(self, x: Array, upper: Any) -> Array:
+        lookup, (inner, outer, distance, span) = self._lookup(), self._edges()
+        x, size = x.astype(self._dtype), len(span)
+        cell = cell_of(jnp.where(self._cells.used, jnp.minimum(inner, outer), jnp.inf), x)
+        inner, outer, distance, span = (take(part, cell) for part in (inner, outer, distance, span))
+        before, past = x < jnp.minimum(inner, outer), x >= jnp.maximum(inner, outer)
+        within = ~before & ~past
+        t = jnp.log1p(jnp.where(within, x - inner, 0) / distance) / jnp.where(within, span, 1)
+        share = _solve([take(c, cell) for c in lookup.coefficients], t)
+        share = jnp.where(within, jnp.where(distance < 0, 1 - share, share), past)
+        inverse = take(lookup.inverse_mass, cell)
+        mass = jnp.where(inverse > 0, 1 / jnp.where(inverse > 0, inverse, 1), 0)
+        following = jnp.where(cell + 1 < size, -take(lookup.starts, (cell + 1) % size), 0)
+        below = take(lookup.starts, cell + size) + share * mass
+        tail = jnp.where(upper, following + (1 - share) * mass, below)
+        return jnp.where(tail > 0, log(jnp.where(tail > 0, jnp.minimum(tail, 1), 1)), -jnp.inf)
+
+
+def _solve(coefficients: list[Array], t: Array) -> Array:
+    """The τ in [0, 1] at which a cell's polynomial, which is nearly the identity, equals t."""
+    slopes = [(k + 1) * c for k, c in enumerate(coefficients)]
+
+    def newton(_: Any, share: Array) -> Array:
+        share -= (share * polynomial(coefficients, share) - t) / polynomial(slopes, share)
+        return jnp.where(share < 0, 0, jnp.where(share > 1, 1, share))
+
+    return lax.fori_loop(0, by_width(t, 4, 6), newton, t)
+
+
+def _refit(table: Table) -> Lookup:
+    cells, frozen = lax.stop_gradient((table._cells, table._frozen))
+    masses = table._measure.follow(
+        cells, table._halves(), frozen.log_normalizer, table._safe_point()
+    )
+    inverse = fit(masses, table._curved)
+    return lookup_of(inverse.mass, inverse.coefficients, masses.log_unit)
+
+
+def _motion(_: Lookup, primals: tuple[Table], tangents: tuple[Table]) -> Lookup:
+    """Hold the cells still and let their masses move: F(x) = u then gives dx = −dF/p."""
+    (table,), (tangent,) = primals, tangents
+    if not table._asserted and not moving_leaves((tangent.low, tangent.high, tangent.breakpoints)):
+        moving = moving_leaves(tangent._measure)
+        for jump in analyse(Measure.__call__, table._measure, table.low).jumps:
+            if jump.moved_by & moving:
+                raise ValueError(
+                    f"The function given to {table._label} has {jump.operation} that depends on a "
+                    "differentiated value, so it may jump at a point that moves. Pass that point "
+                    "as a bound or in breakpoints, or assert continuity with gradient='pathwise'."
+                )
+    return tangent_of(lambda table: poison(_refit_compiled(table), table.ok), table, tangent)
+
+
+_refit_compiled = compiled()(_refit)
+_live = with_rule(lambda table: table._frozen, _motion)

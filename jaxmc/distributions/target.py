@@ -1,0 +1,105 @@
+"""Targets: a log density, from a function or from a distribution."""
+
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxmc.core.arguments import Array
+from jaxmc.core.compiled import stored
+from jaxmc.core.node import select
+from jaxmc.core.program import Program
+from jaxmc.distributions.adapter import as_distribution, log_prob_of
+from jaxmc.distributions.base import Native
+from jaxmc.distributions.univariate import Univariate
+
+T = TypeVar("T")
+
+
+class LogDensity(Native):
+    """A user's log density, up to a constant. It cannot be drawn from."""
+
+    def __init__(self, name: str, fn: Any, point: Any) -> None:
+        self.program = scalar_program(name, fn, point)
+
+    def _log_density(self, points: Any) -> Array:
+        values = jax.vmap(self.program)(points)
+        return values if jnp.issubdtype(values.dtype, jnp.floating) else values.astype(float)
+
+
+def scalar_program(name: str, fn: Any, point: Any) -> Program:
+    """The trace of a function that must give one real number."""
+    program = Program(name, fn, point)
+    output = program.output
+    if getattr(output, "shape", None) != ():
+        shapes = jax.tree.map(lambda leaf: leaf.shape, output)
+        raise ValueError(
+            f"{name} must return one scalar for one point, but its result has shape {shapes}. "
+            "Sum a log density over the point's axes."
+        )
+    if jnp.issubdtype(output.dtype, jnp.complexfloating):
+        raise TypeError(f"{name} must return a real number, not {output.dtype}.")
+    return program
+
+
+def as_target(target: Any, point: Any, name: str = "target", drawable: bool = False) -> Native:
+    """A target for points like `point`. With `drawable`, a foreign one keeps its sampler."""
+    if not hasattr(target, "log_prob"):
+        if not callable(target):
+            raise TypeError(
+                f"{name} must be a distribution or a function that returns a log density, not "
+                f"{type(target).__name__}."
+            )
+        return LogDensity(name, target, point)
+    if isinstance(target, Native):
+        if not _fits(target, point):
+            raise ValueError(
+                f"{name} has points of shape {shapes_of(target._point)}, but the draws have shape "
+                f"{shapes_of(point)}."
+            )
+        return target
+    if drawable and hasattr(target, "sample"):
+        adapted = as_distribution(name, target)
+        if shapes_of(adapted._point) == shapes_of(point) and not adapted._discrete:
+            return adapted
+    return LogDensity(name, lambda x: log_prob_of(target)(x).sum(), point)
+
+
+def as_target_and_proposal(target: Any, proposal: Any, key: Array) -> tuple[Native, Native]:
+    source = as_distribution("proposal", proposal, key)
+    if not source._has_density:
+        raise TypeError(f"proposal needs a log_prob, which this {source._name} lacks.")
+    # Draws from the target can show that the proposal misses part of it.
+    return as_target(target, source._point, drawable=not source._covers_space), source
+
+
+def away_from_zero(parameters: T, points: Any, alive: Array) -> tuple[T, Any]:
+    """Parameters and points with which the points that are not `alive` add nothing to a derivative.
+
+    Masking a NaN output is not enough, since its derivative is 0 · NaN. So those points are swapped
+    for a live one; and if there is none, the parameters are detached.
+    """
+    place = stored(lambda: jnp.where(alive, jnp.arange(len(alive), dtype=jnp.int32), -1)).max()
+
+    def swap(leaf: Array) -> Array:
+        return jnp.where(
+            jnp.expand_dims(alive, range(1, leaf.ndim)), leaf, lax.stop_gradient(leaf[place])
+        )
+
+    return select(place >= 0, parameters, lax.stop_gradient(parameters)), jax.tree.map(swap, points)
+
+
+def _fits(target: Native, point: Any) -> bool:
+    if shapes_of(target._point) == shapes_of(point):
+        return True
+    if not (isinstance(target, Univariate) and target._elementwise and hasattr(point, "shape")):
+        return False
+    own = target._shape
+    return len(own) <= len(point.shape) and all(
+        size in (1, other) for size, other in zip(own[::-1], point.shape[::-1], strict=False)
+    )
+
+
+def shapes_of(point: Any) -> Any:
+    return jax.tree.map(lambda leaf: leaf.shape, point)

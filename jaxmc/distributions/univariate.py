@@ -1,0 +1,183 @@
+"""One-dimensional distributions: tails and their inverses, in logs."""
+
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike
+
+from jaxmc.core.arguments import Array, Shape, as_floats, common_shape
+from jaxmc.core.derivatives import implicit, poison
+from jaxmc.core.jumps import smooth
+from jaxmc.core.search import first_float, first_integer
+from jaxmc.core.special.elementary import log
+from jaxmc.distributions.base import Native, evaluate
+from jaxmc.points.stream import Stream
+
+LARGEST_COUNT = 2**31 - 2
+
+
+class Univariate(Native):
+    """A distribution on the line for each element of its parameters.
+
+    A subclass gives `_log_tail`, and `_invert` or `_quantile` if it can do better than bisection.
+    """
+
+    _closed_form: ClassVar[bool] = False  # Whether `_quantile` can share the generator's loop.
+    _elementwise: ClassVar[bool] = True  # Whether `_log_prob` keeps the axes of a point.
+
+    def cdf(self, x: ArrayLike) -> Array:
+        """P(X ≤ x)."""
+        self._require_univariate("cdf")
+        return self._checked(*evaluate(self, "_cdf", self._as_points(x)))
+
+    def sf(self, x: ArrayLike) -> Array:
+        """P(X > x), without the cancellation in 1 − cdf(x)."""
+        self._require_univariate("sf")
+        return self._checked(*evaluate(self, "_sf", self._as_points(x)))
+
+    def quantile(self, u: ArrayLike) -> Array:
+        """inf{x: cdf(x) ≥ u}, as a float; NaN unless 0 ≤ u ≤ 1."""
+        return self._checked(*evaluate(self, "_from_below", self._as_levels("quantile", u)))
+
+    def isf(self, u: ArrayLike) -> Array:
+        """inf{x: sf(x) ≤ u}, which stays accurate far in the upper tail."""
+        return self._checked(*evaluate(self, "_from_above", self._as_levels("isf", u)))
+
+    @property
+    def _shape(self) -> Shape:
+        return np.broadcast_shapes(*(getattr(self, name).shape for name in self._shown))
+
+    @property
+    def _point(self) -> Any:
+        return jax.ShapeDtypeStruct(self._shape, getattr(self, self._shown[0]).dtype)
+
+    def _bounds(self) -> tuple[Any, Any]:
+        """The ends of the support."""
+        return -jnp.inf, jnp.inf
+
+    def _log_tail(self, x: Array, upper: Any) -> Array:
+        """log P(X > x) where `upper`, else log P(X ≤ x), for x inside the support."""
+        raise NotImplementedError
+
+    def _quantile(self, tail: Array) -> Array:
+        """The point at a signed tail."""
+        return self._invert(log(abs(tail)), tail < 0)
+
+    def _invert(self, log_tail: Array, upper: Array) -> Array:
+        """The point whose upper or lower tail has a given log probability, of at most ½."""
+        shape = np.broadcast_shapes(log_tail.shape, self._shape)
+        dist, target = lax.stop_gradient((self, log_tail))
+        # Rounding must not move a level that a step of the CDF meets exactly to the next step.
+        slack = 4 * jnp.finfo(target.dtype).eps * (1 - target) if self._discrete else 0
+
+        def reached(x: Array) -> Array:
+            found = dist._log_tail_anywhere(x, upper)
+            return jnp.where(upper, found <= target + slack, found >= target - slack)
+
+        ends = (jnp.broadcast_to(end, shape) for end in dist._bracket(target))
+        if self._discrete:
+            low, high = (as_integer(end) for end in ends)
+            return first_integer(reached, low - 1, high)
+        root = first_float(reached, *(end.astype(target.dtype) for end in ends))
+        return implicit(
+            lambda x, p: p[0]._log_tail_anywhere(x, upper) - p[1], root, (self, log_tail)
+        )
+
+    def _bracket(self, log_tail: Array) -> tuple[Any, Any]:
+        """Points on either side of both quantiles at this tail probability."""
+        return self._bounds()
+
+    def _log_tail_anywhere(self, x: Array, upper: Any) -> Array:
+        low, high = (lax.stop_gradient(jnp.asarray(end)) for end in self._bounds())
+        if self._discrete:
+            below, above = x < low, x >= high
+            inner = jnp.where(below | above, as_integer(low), as_integer(x))
+        else:
+            below, above = x <= low, x >= high
+            inner = jnp.where(below | above, inner_point(low, high).astype(x.dtype), x)
+        outside = jnp.where(below == upper, 0, -jnp.inf)
+        result = jnp.where(below | above, outside, self._log_tail(inner, upper))
+        return jnp.where(jnp.isnan(x), jnp.nan, result)
+
+    def _cdf(self, x: Array) -> Array:
+        return self._probability(x, upper=False)
+
+    def _sf(self, x: Array) -> Array:
+        return self._probability(x, upper=True)
+
+    def _probability(self, x: Array, upper: bool) -> Array:
+        tail = self._log_tail_anywhere if self._discrete else smooth(self._log_tail_anywhere)
+        return jnp.exp(tail(x, upper))
+
+    def _from_below(self, u: Array) -> Array:
+        return self._at_level(u, upper=False)
+
+    def _from_above(self, u: Array) -> Array:
+        return self._at_level(u, upper=True)
+
+    def _at_level(self, u: Array, upper: bool) -> Array:
+        def locate(u: Array) -> Array:
+            inner = jnp.where((u > 0) & (u < 1), u, 0.25)
+            # The level that a step meets exactly has been rounded to the floats near 1.
+            nudge = jnp.finfo(u.dtype).epsneg / (-2 if upper else 2) if self._discrete else 0
+            tail = jnp.where(inner > 0.5, (inner - 1) - nudge, inner)
+            x = self._quantile(-tail if upper else tail).astype(u.dtype)
+            first, last = self._bounds()[:: -1 if upper else 1]
+            x = jnp.where(u == 0, first, jnp.where(u == 1, last, x)).astype(u.dtype)
+            return poison(x, (u >= 0) & (u <= 1))
+
+        return locate(u) if self._discrete else smooth(locate)(u)
+
+    @property
+    def _uniform_dim(self) -> int | None:
+        return None if self._discrete else super()._uniform_dim
+
+    def _transform(self, tails: Array) -> Any:
+        return self._quantile(tails.reshape(len(tails), *self._shape))
+
+    def _draw(self, stream: Stream, n: int) -> Any:
+        if self._closed_form and not self._shape:
+            return stream.tails((n,), self._dtype, self._quantile)
+        return self._quantile(stream.tails((n, *self._shape), self._dtype))
+
+    def _draw_all(self, stream: Stream, n: int, valid: Array) -> Any:
+        if self._closed_form and not self._shape:
+            return stream.tails((n,), self._dtype, lambda s: poison(self._quantile(s), valid))
+        return super()._draw_all(stream, n, valid)
+
+    def _require_univariate(self, user: str) -> None:
+        """Raise unless this instance has a CDF."""
+
+    def _as_levels(self, user: str, u: ArrayLike) -> Array:
+        self._require_univariate(user)
+        (levels,) = as_floats(self._dtype, u=u)
+        common_shape(u=levels.shape, **{"a point": self._shape})
+        return levels
+
+
+def as_integer(x: Array) -> Array:
+    """The floor of x as an int32, saturating."""
+    if jnp.issubdtype(x.dtype, jnp.integer):
+        return x.astype(jnp.int32)
+    whole = jnp.floor(jnp.clip(x, -(2.0**30), 2.0**31 - 128)).astype(jnp.int32)
+    return jnp.where(x > 2.0**31 - 128, LARGEST_COUNT, whole)
+
+
+def inner_point(low: Array, high: Array) -> Array:
+    """A finite stand-in between the bounds, which keeps NaN out of masked derivatives."""
+    by_one_end = jnp.where(low > -jnp.inf, low + abs(low) + 1, high - abs(high) - 1)
+    point = jnp.where(high - low < jnp.inf, (low + high) / 2, jnp.nan_to_num(by_one_end))
+    return lax.stop_gradient(point)
+
+
+def signed_tail(log_tail: Array, upper: Array) -> Array:
+    size = jnp.maximum(jnp.exp(log_tail), jnp.finfo(log_tail.dtype).tiny)
+    return jnp.where(upper, -size, size)
+
+
+def positive(*parameters: Array) -> Array:
+    """Whether every element is finite and above zero."""
+    return jnp.all(jnp.array([jnp.all((p > 0) & (p < jnp.inf)) for p in parameters]))

@@ -1,0 +1,1 @@
+"""From draws to an estimate with an error bar."""

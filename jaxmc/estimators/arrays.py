@@ -1,0 +1,124 @@
+"""Estimators on draws that the user already has, along axis 0."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jaxmc.core.arguments import Array, as_tree, draws_in, elements, float_dtype
+from jaxmc.core.compiled import compiled, stored
+from jaxmc.core.estimate import Count, Estimate
+from jaxmc.core.layout import spec_of, to_rows
+from jaxmc.core.status import report
+from jaxmc.diagnostics.weights import as_log_weights, by_column
+from jaxmc.estimators.moments import Kind, Terms, tally
+from jaxmc.estimators.plan import form_for
+from jaxmc.estimators.summary import Outputs, Summary, summarise
+
+
+def mean(values: Any, *, covariance: bool | None = None) -> Estimate:
+    """The mean of independent draws, with standard error s/√n.
+
+    `values` is an array or a pytree of arrays. The error is too small for correlated draws, such as
+    those of a Markov chain.
+
+    Examples:
+        >>> print(mc.mean([1, 2, 3, 4, 5]))
+        3.00 ± 0.71 (n=5)
+
+    References:
+        Chan, Golub and LeVeque (1983), "Algorithms for computing the sample variance".
+    """
+    return _checked(_mean(_as_values(values), None, covariance))
+
+
+def weighted_mean(
+    values: Any, log_weights: ArrayLike, *, covariance: bool | None = None
+) -> Estimate:
+    """μ = Σ w f/Σ w, with variance Σ w²(f − μ)²/(Σw)².
+
+    The log weights may be off by a constant. Where one is −inf its value is ignored, even if NaN.
+
+    Examples:
+        >>> estimate = mc.weighted_mean([1.0, 3.0, jnp.nan], jnp.log(jnp.array([3.0, 1.0, 0.0])))
+        >>> round(float(estimate.value), 4)
+        1.5
+
+    References:
+        Owen (2013), "Monte Carlo theory, methods and examples", section 9.2.
+    """
+    values, logs = _as_values(values), as_log_weights(log_weights, least=2)
+    if logs.shape != (n := draws_in("values", values, 2),):
+        raise ValueError(f"log_weights must have shape ({n},) to match values, not {logs.shape}.")
+    return _checked(_mean(values, logs, covariance))
+
+
+def log_mean_exp(log_weights: ArrayLike) -> Estimate:
+    """log(Σw/n) without overflow, with variance Var w/(n E[w]²).
+
+    Examples:
+        >>> round(float(mc.log_mean_exp(1000 + jnp.log(jnp.array([1.0, 3.0]))).value), 2)
+        1000.69
+
+    References:
+        Geweke (1989), "Bayesian inference in econometric models using Monte Carlo integration".
+    """
+    return _checked(_log_mean_exp(as_log_weights(log_weights, least=2)))
+
+
+def summary_of(
+    terms: Terms, kind: Kind, outputs: Outputs, covariance: bool | None, count: Any = None
+) -> Summary:
+    """The estimate from terms that are all at hand."""
+    rows, n = terms.values.shape
+    form = form_for(kind, n, n, rows, covariance)
+    count = jnp.asarray(n if count is None else count, terms.values.dtype)
+    return summarise(tally(terms, form), form, outputs, n, count)
+
+
+def _as_values(values: Any) -> Any:
+    values = as_tree("values", values)
+    draws_in("values", values, 2)
+    if not elements(values):
+        raise ValueError("values must not be empty.")
+    return jax.tree.map(_narrowed, values)
+
+
+def _narrowed(leaf: Any) -> Any:
+    """Integers on the host that would wrap around on a 32-bit device become floats."""
+    wide = isinstance(leaf, np.ndarray) and leaf.dtype.kind in "iu" and leaf.dtype.itemsize == 8
+    return leaf.astype(float) if wide and abs(leaf).max(initial=0) >= 2**31 else leaf
+
+
+def _checked(estimate: Estimate) -> Estimate:
+    report(estimate.status)
+    return estimate
+
+
+@compiled("covariance")
+def _mean(values: Any, logs: Array | None, covariance: bool | None) -> Estimate:
+    leaves = jax.tree.leaves(values)
+    dtype, kind = float_dtype(*leaves, logs), Kind.PLAIN if logs is None else Kind.NORMALIZED
+    spec = spec_of(values, leading=1)
+    stepped = not all(jnp.issubdtype(leaf.dtype, jnp.floating) for leaf in leaves)
+    outputs = Outputs(spec, np.ones(elements(spec), bool), stepped)
+    rows = to_rows(values, dtype)
+    if len(rows) > 1 or rows.dtype != leaves[0].dtype:
+        rows = stored(lambda: to_rows(values, dtype))
+    terms = Terms(rows, None if logs is None else logs.astype(dtype))
+    return summary_of(terms, kind, outputs, covariance).estimate(
+        outputs, kind, Count(len(leaves[0]))
+    )
+
+
+@compiled()
+def _log_mean_exp(logs: Array) -> Estimate:
+    outputs = Outputs(spec_of(logs, leading=logs.ndim), np.ones(1, bool), stepped=False)
+
+    def of_column(logs: Array) -> Estimate:
+        summary = summary_of(Terms(logs[None], logs), Kind.EVIDENCE, outputs, None)
+        return summary.estimate(outputs, Kind.EVIDENCE, Count(len(logs)))
+
+    return by_column(of_column, logs)

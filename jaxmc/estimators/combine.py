@@ -1,0 +1,119 @@
+"""Pooling independent runs."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxmc.core.arguments import Array
+from jaxmc.core.compiled import compiled
+from jaxmc.core.estimate import Count, Estimate, rounding, split_covariance
+from jaxmc.core.layout import flatten, spec_of
+from jaxmc.core.status import DOUBTS, Status, first_fault, flag, report
+from jaxmc.diagnostics.tails import FEWEST_HITS, NO_ERROR_BAR
+from jaxmc.distributions.target import shapes_of
+
+
+def combine(estimates: Iterable[Estimate] | Estimate) -> Estimate:
+    """Pool runs of one problem from independent keys, as if they had been one run.
+
+    The value is Σ aᵢ μᵢ and the variance Σ aᵢ² σᵢ². The shares aᵢ follow each run's n, or its total
+    weight for self-normalised runs; log evidences pool as evidences. They never follow the estimated
+    variances, which would favour the runs that missed something.
+
+    Args:
+        estimates: A list of estimates, or one that `vmap` has stacked along axis 0.
+
+    Examples:
+        >>> runs = [mc.integrate(k, jnp.exp, 0, 1, n=10**5) for k in jax.random.split(key, 3)]
+        >>> mc.combine(runs).n
+        300000
+
+    References:
+        Chan, Golub and LeVeque (1983), "Algorithms for computing the sample variance".
+    """
+    if isinstance(estimates, Estimate):
+        if estimates.status.ndim != 1:
+            raise ValueError("estimates must be a list, or one Estimate stacked along axis 0.")
+        pooled = combine_stacked(estimates)
+    else:
+        runs, counts = _stacked(list(estimates))
+        sizes = jnp.stack([count.as_float(runs.df.dtype) for count in counts])
+        pooled = _pool(runs, sizes)._replace(_count=sum(counts, Count(0)))
+    report(pooled.status)
+    return pooled
+
+
+def combine_stacked(runs: Estimate) -> Estimate:
+    sizes = jnp.broadcast_to(runs._count.as_float(runs.df.dtype), runs.status.shape)
+    pooled = _pool(runs._replace(_count=Count(0)), sizes)
+    varying = ((size, times.sum()) for size, times in runs._count.parts)
+    return pooled._replace(_count=Count(len(sizes) * runs._count.fixed, *varying))
+
+
+def _stacked(runs: list[Any]) -> tuple[Estimate, list[Count]]:
+    if not runs or not all(isinstance(run, Estimate) and not run.status.ndim for run in runs):
+        raise TypeError("estimates must be a list of one or more single Estimates.")
+    if len({(run._kind, str(shapes_of(run.value))) for run in runs}) > 1:
+        raise ValueError("estimates must come from one problem, but their kinds or shapes differ.")
+    dropped = {} if all(run._correlation is not None for run in runs) else {"_correlation": None}
+    alike = [run._replace(_count=Count(0), **dropped) for run in runs]
+    return jax.tree.map(lambda *leaves: jnp.stack(leaves), *alike), [run._count for run in runs]
+
+
+@compiled()
+def _pool(runs: Estimate, sizes: Array) -> Estimate:
+    """One estimate from runs stacked along axis 0."""
+    values, errors, penalties = (flatten(x, 1) for x in (runs.value, runs._error, runs._penalty))
+    by_size = jnp.maximum(sizes, 1) / jnp.maximum(sizes, 1).sum()
+    log_weight = jax.nn.logsumexp(runs._log_weight)
+    shares = (jax.nn.softmax(runs._log_weight) if runs._kind == "ratio" else by_size)[:, None]
+    if runs._kind == "log":
+        value = jax.nn.logsumexp(values, axis=0, b=shares)
+        shares = shares * jnp.exp(values - value)
+    else:
+        value = values[0] + (shares * (values - values[0])).sum(axis=0)
+    parts = shares * errors
+    unit = lax.stop_gradient(parts.max(axis=0))
+    parts /= jnp.where(unit > 0, unit, 1)
+    cov = (parts**2).sum(axis=0)
+    # Welch and Satterthwaite's degrees of freedom, for the output with the fewest.
+    df = jnp.where(cov > 0, cov**2 / (parts**4 / runs.df[:, None]).sum(axis=0), runs.df.sum()).min()
+    if runs._correlation is not None:
+        cov = (runs._correlation * parts[:, :, None] * parts[:, None, :]).sum(axis=0)
+    spread, correlation = split_covariance(cov, runs._correlation is not None)
+
+    def share_with(which: Status) -> Array:
+        return jnp.where(runs.status & which.value, by_size, 0).sum()
+
+    # Hits add up. A heavy tail belongs to the problem, so a stray alarm among many runs is dropped.
+    hits, shape = runs._hits.sum(), (by_size * runs.pareto_k).sum()
+    sparse = (share_with(Status.TOO_FEW_HITS) > 0) & (hits < FEWEST_HITS)
+    heavy = share_with(Status.HEAVY_TAIL) >= 0.25
+    status = first_fault(
+        lax.reduce_or(runs.status & ~DOUBTS, axes=(0,)),
+        flag(heavy, Status.HEAVY_TAIL)
+        | flag(sparse, Status.TOO_FEW_HITS)
+        | flag(share_with(Status.TOLERANCE_NOT_REACHED) > 0, Status.TOLERANCE_NOT_REACHED),
+    )
+    unbounded = jnp.isinf(penalties).any(axis=0) & (
+        heavy & (shape > NO_ERROR_BAR) | (unit == 0) | (hits == 0)
+    )
+    status |= flag(unbounded & ~heavy, Status.TOO_FEW_HITS)
+    return Estimate._from_flat(
+        spec_of(runs.value, leading=1),
+        value,
+        jnp.maximum(spread * unit, rounding(value)),
+        unbounded,
+        status=status,
+        df=lax.stop_gradient(df),
+        ess=1 / (shares[:, 0] ** 2 / runs.ess).sum(),
+        pareto_k=shape,
+        _correlation=correlation,
+        _count=Count(0),
+        _kind=runs._kind,
+        _log_weight=log_weight,
+        _hits=hits,
+    )

@@ -1,0 +1,61 @@
+"""Control variates, with slopes fitted on draws of their own so that they add no bias."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxmc.core.arguments import Array, as_tree
+from jaxmc.core.layout import to_rows
+from jaxmc.core.program import Program
+from jaxmc.distributions.target import shapes_of
+from jaxmc.estimators.moments import Kind, usable
+from jaxmc.estimators.plan import Plan
+from jaxmc.estimators.problem import Problem, integrand_program
+from jaxmc.points.stream import Stream
+
+
+def as_control(control: Any, point: Any) -> tuple[Program | None, Any]:
+    """The control function, traced, and its known mean."""
+    if control is None:
+        return None, None
+    if not (isinstance(control, tuple | list) and len(control) == 2):
+        raise TypeError("control must be a pair (g, mean): a function and its known mean.")
+    program = integrand_program("control", control[0], point)
+    several = isinstance(program.output, list) and isinstance(control[1], list)
+    mean = as_tree("the mean in control", tuple(control[1]) if several else control[1])
+    given, wanted = (
+        [jnp.shape(x) for x in jax.tree.leaves(tree)] for tree in (mean, program.output)
+    )
+    if given != wanted:
+        raise ValueError(
+            f"The mean in control must have the shape of its function's output, "
+            f"{shapes_of(program.output)}, not {jax.tree.map(jnp.shape, mean)}."
+        )
+    return program, mean
+
+
+def fit_slopes(problem: Problem, stream: Stream, plan: Plan) -> Array:
+    """The least-squares slopes of the terms on the controls' terms: (outputs, controls)."""
+    problem = lax.stop_gradient(problem)
+    points = problem.source._draw(stream, plan.pilot)
+    values = problem.values(points)
+    rows = jnp.concatenate([values, to_rows(jax.vmap(problem.control)(points), values.dtype)])  # type: ignore[arg-type]
+    if (logs := problem.log_weights(points)) is not None:
+        weights = jnp.exp(logs - logs.max())
+        rows = jnp.where(weights > 0, rows, 0)
+        if plan.form.kind is Kind.NORMALIZED:
+            rows -= (rows * weights).sum(axis=1, keepdims=True) / weights.sum()
+        rows *= weights
+    size = abs(rows).max(axis=1, keepdims=True)
+    rows -= rows.mean(axis=1, keepdims=True)
+    spread = abs(rows).max(axis=1, keepdims=True)
+    # A control that varies only by rounding is left out.
+    rows = jnp.where(spread > 16 * jnp.finfo(rows.dtype).eps * size, rows / usable(spread), 0)
+    outputs = len(values)
+    with jax.default_matmul_precision("highest"):
+        slopes = jnp.linalg.lstsq(
+            jnp.nan_to_num(rows[outputs:].T), jnp.nan_to_num(rows[:outputs].T), rcond=1e-5
+        )[0]
+    return jnp.nan_to_num(slopes.T * spread[:outputs] / usable(spread[outputs:].T))

@@ -1,0 +1,178 @@
+"""The delta method: the error of a function of estimates."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxmc.core.arguments import Array, as_floats, as_tree, elements, float_dtype
+from jaxmc.core.compiled import compiled, when
+from jaxmc.core.derivatives import safe_sqrt
+from jaxmc.core.estimate import Count, Estimate, rounding, split_covariance
+from jaxmc.core.layout import flatten, spec_of, unflatten
+from jaxmc.core.program import Program
+from jaxmc.core.status import Status, first_fault, flag, report
+from jaxmc.estimators.plan import keeps_covariance
+from jaxmc.estimators.problem import integrand_program
+from jaxmc.points.stream import Stream
+
+_EXACT_HESSIAN = 32  # With more inputs than this, its size is measured along random directions.
+_DIRECTIONS = 64
+
+
+def delta(
+    g: Callable[[Any], Any], estimate: Any, cov: Any = None, *, covariance: bool | None = None
+) -> Estimate:
+    """g of an estimate, with covariance J Σ Jᵀ, where J is the Jacobian of g by autodiff.
+
+    Where that first-order variance vanishes, the larger second-order term ½ tr(HΣHΣ) takes its
+    place, so that g = μ² at μ = 0 does not come out as ± 0. The estimate's flags carry over.
+
+    Args:
+        g: A differentiable function of the value, which returns an array or a pytree.
+        estimate: An `Estimate`; or a value (an array or a pytree), together with `cov`.
+        cov: The covariance of the flattened value: a matrix, or variances for independent inputs.
+        covariance: Whether to keep the result's `cov`. By default it is kept up to 32 outputs.
+
+    Examples:
+        >>> print(mc.delta(lambda x: x[0] / x[1], [6.0, 2.0], cov=[[0.04, 0.0], [0.0, 0.01]]))
+        3.00 ± 0.18
+
+    References:
+        JCGM 100:2008, "Guide to the expression of uncertainty in measurement", section 5.
+    """
+    if not isinstance(estimate, Estimate):
+        estimate = _measurement(estimate, cov)
+    elif cov is not None:
+        raise TypeError("cov goes with a plain value: an Estimate brings its own.")
+    elif estimate.status.ndim:
+        raise ValueError(
+            "estimate holds a batch of runs: use jax.vmap over delta, or combine them."
+        )
+    elif estimate._correlation is None:
+        raise ValueError("estimate has no covariance: ask its estimator for covariance=True.")
+    program = integrand_program("g", g, spec_of(estimate.value))
+    result = _delta(program, estimate, keeps_covariance(covariance, elements(program.output)))
+    report(result.status, lambda: "" if estimate._count.fixed else _COV_RULE)
+    return result
+
+
+_COV_RULE = "In delta, cov must be symmetric and positive semidefinite, and g smooth at the value."
+
+
+def _measurement(value: Any, cov: Any) -> Estimate:
+    if cov is None:
+        raise TypeError("delta needs an Estimate, or a value together with its cov.")
+    value = as_tree("value", value)
+    dtype = float_dtype(*jax.tree.leaves((value, cov)))
+    value, (matrix,) = (
+        jax.tree.map(lambda x: jnp.asarray(x, dtype), value),
+        as_floats(dtype, cov=cov),
+    )
+    size = elements(value)
+    if matrix.shape not in ((), (size,), (size, size)):
+        raise ValueError(
+            f"cov must have shape (), ({size},) or ({size}, {size}), not {matrix.shape}."
+        )
+    return _from_covariance(value, matrix)
+
+
+@compiled()
+def _from_covariance(value: Any, cov: Array) -> Estimate:
+    flat = flatten(value)
+    cov = cov if cov.ndim == 2 else jnp.diag(jnp.broadcast_to(cov, flat.shape))
+    error, correlation = split_covariance(cov)
+    fixed = lax.stop_gradient(correlation)
+    valid = jnp.all(abs(cov - cov.T) <= 1e-3 * jnp.outer(error, error))
+    valid &= jnp.all(abs(cov) <= 1.001 * jnp.outer(error, error)) & jnp.isfinite(cov).all()
+    valid &= jnp.linalg.eigvalsh(jnp.nan_to_num(fixed))[0] > -1e-3
+    unknown = jnp.asarray(jnp.inf, flat.dtype)
+    return Estimate._from_flat(
+        value,
+        flat,
+        error,
+        jnp.zeros(flat.shape, bool),
+        status=flag(~valid, Status.INVALID_PARAMETER),
+        df=unknown,
+        ess=unknown,
+        pareto_k=jnp.full_like(unknown, -1),
+        _correlation=correlation,
+        _count=Count(0),
+        _kind="mean",
+        _log_weight=jnp.zeros_like(unknown),
+        _hits=unknown,
+    )
+
+
+@compiled("covariance")
+def _delta(g: Program, estimate: Estimate, covariance: bool) -> Estimate:
+    mean, error = flatten(estimate.value), flatten(estimate._error)
+    correlation: Any = estimate._correlation
+
+    def at(step: Array) -> Array:
+        """g at a step from the value, measured in standard errors."""
+        return flatten(g(unflatten(mean + error * step, estimate.value))).astype(mean.dtype)
+
+    origin = jnp.zeros_like(mean)
+    value = at(origin)
+    with jax.default_matmul_precision("highest"):
+        slopes = jax.jacfwd(at)(origin)
+        # In units of each output's own size, squares of errors like 1e-24 do not underflow.
+        bend = _second_order(at, correlation)
+        unit = lax.stop_gradient(jnp.maximum(abs(slopes).max(axis=1), bend))
+        unit = jnp.where(unit > 0, unit, 1)
+        scaled = slopes / unit[:, None]
+        mixed = scaled @ correlation
+        linear = (mixed * scaled).sum(axis=1)
+        extra = jnp.maximum((bend / unit) ** 2 - linear, 0)
+        cov = mixed @ scaled.T + jnp.diag(extra) if covariance else linear + extra
+        spread, correlation_out = split_covariance(cov, covariance)
+        flat = jnp.all(slopes == 0, axis=1) & (bend == 0)
+        spread = jnp.where(flat, when(jnp.any(flat), lambda: _by_steps(at, origin)), spread * unit)
+    unbounded = jnp.any(
+        jnp.isinf(flatten(estimate._penalty)) & ((slopes != 0) | flat[:, None] | (error == 0)),
+        axis=1,
+    )
+    status = first_fault(
+        estimate.status, flag(~jnp.isfinite(value + spread), Status.NONFINITE_TERM)
+    )
+    return Estimate._from_flat(
+        g.output,
+        value,
+        jnp.maximum(spread, rounding(value)),
+        unbounded,
+        status=status,
+        _correlation=correlation_out,
+        _kind="ratio" if estimate._kind == "ratio" else "mean",
+        df=estimate.df,
+        **estimate._provenance(),
+    )
+
+
+def _second_order(at: Callable[[Array], Array], correlation: Array) -> Array:
+    """√(½ tr(HRHR)) for each output, which is √(½ Σ (aᵀHb)²) over the columns of a root of R."""
+    size = len(correlation)
+    eigenvalues, vectors = jnp.linalg.eigh(jnp.nan_to_num(lax.stop_gradient(correlation)))
+    root = (vectors * safe_sqrt(eigenvalues)).T
+    if size <= _EXACT_HESSIAN:
+        left, right = jnp.repeat(root, size, axis=0), jnp.tile(root, (size, 1))
+    else:
+        signs = jnp.sign(Stream(jax.random.key(0)).tails((2, _DIRECTIONS, size), root.dtype))
+        left, right = signs @ root / _DIRECTIONS**0.25
+
+    def curvature(a: Array, b: Array) -> Array:
+        return jax.jvp(lambda x: jax.jvp(at, (x,), (a,))[1], (jnp.zeros_like(a),), (b,))[1]
+
+    bends = jax.vmap(curvature)(left, right)
+    bends = jnp.where(jnp.isfinite(bends), bends, 0)
+    unit = lax.stop_gradient(abs(bends).max(axis=0))
+    return unit * safe_sqrt(0.5 * ((bends / jnp.where(unit > 0, unit, 1)) ** 2).sum(axis=0))
+
+
+def _by_steps(at: Callable[[Array], Array], origin: Array) -> Array:
+    """Where the second order vanishes too: the spread of g over steps of √3 standard errors."""
+    signs = jnp.sign(Stream(jax.random.key(0)).tails((_DIRECTIONS, len(origin)), origin.dtype))
+    changes = lax.stop_gradient(jax.vmap(at)(3**0.5 * signs) - at(origin))
+    return jnp.sqrt(jnp.mean(jnp.nan_to_num(changes) ** 2, axis=0) / 3)

@@ -1,0 +1,168 @@
+"""The estimators that draw their own points."""
+
+from collections.abc import Callable
+from typing import Any, Unpack
+
+from jax.typing import ArrayLike
+
+from jaxmc.core.arguments import Array, as_key
+from jaxmc.core.estimate import Estimate
+from jaxmc.distributions.adapter import as_distribution
+from jaxmc.distributions.box import Box
+from jaxmc.distributions.target import as_target, as_target_and_proposal
+from jaxmc.estimators.engine import estimate
+from jaxmc.estimators.moments import Kind
+from jaxmc.estimators.plan import Options
+
+Integrand = Callable[[Any], Any]
+
+
+def expectation(
+    key: Array, f: Integrand, dist: Any, *, n: int, **options: Unpack[Options]
+) -> Estimate:
+    """E f(X) for X from `dist`, as the mean of f over n draws, with variance Var f/n.
+
+    Args:
+        key: A PRNG key.
+        f: A function of one point, which returns an array or a pytree of arrays.
+        dist: A distribution of jaxmc's, your own or another library's.
+        n: How many draws to spend; with a tolerance, the most. It is static, and may pass 2³¹.
+
+    Other Parameters:
+        method (str): "mc" for independent draws, "antithetic" for mirrored pairs, or "sobol" for
+            16 to 31 scrambles of a Sobol sequence, which spend all but a sixteenth of n at worst.
+        rtol (float): Stop once stderr ≤ max(atol, rtol · |value|) for every output.
+        atol (float): See `rtol`.
+        gradient (str): "auto" picks a right derivative or refuses; "pathwise" asserts that f is
+            continuous; "score" uses the score function for the distribution's parameters.
+        control (tuple): `(g, mean)`: control variates and their known mean, which for `integrate`
+            is their integral. Up to a twentieth of n goes to fitting their slopes.
+        covariance (bool): Whether to keep `cov`. By default it is kept up to 32 outputs.
+        batch_size (int): The most draws held at once. By default it suits the backend and f.
+        mesh (jax.sharding.Mesh): Devices that share the batches. The estimate stays the same.
+        progress (bool): Show a tqdm bar with the running estimate.
+
+    Examples:
+        >>> estimate = mc.expectation(key, lambda x: x**2, mc.Normal(0.0, 2.0), n=10**6)
+        >>> low, high = estimate.interval(0.999)
+        >>> bool(low < 4 < high)
+        True
+
+    References:
+        Owen (2013), "Monte Carlo theory, methods and examples", chapters 2, 8 and 17.
+    """
+    key = as_key(key)
+    return estimate(key, Kind.PLAIN, f, as_distribution("dist", dist, key), None, n, options)
+
+
+def integrate(
+    key: Array,
+    f: Integrand,
+    low: ArrayLike,
+    high: ArrayLike,
+    *,
+    n: int,
+    proposal: Any = None,
+    **options: Unpack[Options],
+) -> Estimate:
+    """∫ f over a box: its volume times the mean of f, or with a proposal q the mean of f/q.
+
+    The variance with a proposal is (∫f²/q − I²)/n, which is least for q ∝ |f|. Scalar bounds give f
+    a scalar, and array bounds an array. With a proposal the bounds may be infinite; it must be
+    positive wherever f is not zero in the box, and its draws outside count as zero. The options are
+    those of `expectation`.
+
+    Examples:
+        >>> estimate = mc.integrate(key, lambda x: jnp.exp(-x**2), 0, 1, n=10**6, method="sobol")
+        >>> round(float(estimate.value), 5)
+        0.74682
+
+    References:
+        Owen (2013), "Monte Carlo theory, methods and examples", section 9.1.
+    """
+    key, box = as_key(key), Box(low, high)
+    if proposal is not None:
+        source = as_distribution("proposal", proposal, key)
+        if source._discrete:
+            raise TypeError(
+                f"proposal must be continuous for an integral, and {source._name} is not."
+            )
+        region = as_target(box, source._point, "The region between low and high")
+        return estimate(key, Kind.WEIGHTED, f, source, region, n, options)
+    box.require_bounded("integrate without a proposal")
+    return estimate(key, Kind.PLAIN, f, box, None, n, options)
+
+
+def importance(
+    key: Array, f: Integrand, target: Any, proposal: Any, *, n: int, **options: Unpack[Options]
+) -> Estimate:
+    """∫ f p, as the mean of w f over draws from the proposal q, with weights w = p/q.
+
+    This is the expectation of f only if the target p is normalised; otherwise use
+    `self_normalized`. The variance is (∫f²p²/q − I²)/n, which is least for q ∝ |f| p. The target is
+    a distribution, or a function that gives the log density of one point. The options are those of
+    `expectation`.
+
+    Examples:
+        >>> tail = mc.importance(key, lambda x: x > 10, mc.Normal(0, 1), mc.Normal(10, 1), n=10**6)
+        >>> f"{tail.value:.1e}"
+        '7.6e-24'
+
+    References:
+        Kahn and Marshall (1953), "Methods of reducing sample size in Monte Carlo computations".
+    """
+    return _weighted(key, Kind.WEIGHTED, f, target, proposal, n, options)
+
+
+def self_normalized(
+    key: Array, f: Integrand, target: Any, proposal: Any, *, n: int, **options: Unpack[Options]
+) -> Estimate:
+    """E f under a target known up to a constant: μ = Σ w f/Σ w.
+
+    The variance Σ w²(f − μ)²/(Σw)² is the delta method's for a ratio of two means. The bias is of
+    order 1/n. The proposal must be positive wherever the target is. The options are those of
+    `expectation`.
+
+    Examples:
+        >>> log_posterior = lambda x: -((x - 1) ** 2)
+        >>> estimate = mc.self_normalized(key, lambda x: x, log_posterior, mc.Normal(0, 2), n=10**6)
+        >>> round(float(estimate.value), 2)
+        1.0
+
+    References:
+        Geweke (1989), "Bayesian inference in econometric models using Monte Carlo integration".
+    """
+    return _weighted(key, Kind.NORMALIZED, f, target, proposal, n, options)
+
+
+def log_evidence(
+    key: Array, target: Any, proposal: Any, *, n: int, **options: Unpack[Options]
+) -> Estimate:
+    """log ∫ p, as the log of the mean weight, with variance Var w/(n E[w]²).
+
+    It is low on average by half that variance. The options are those of `expectation`, but for
+    `control`.
+
+    Examples:
+        >>> estimate = mc.log_evidence(key, lambda x: -x**2 / 2, mc.StudentT(5), n=10**6)
+        >>> round(float(estimate.value), 2)  # log √(2π)
+        0.92
+
+    References:
+        Geweke (1989), "Bayesian inference in econometric models using Monte Carlo integration".
+    """
+    return _weighted(key, Kind.EVIDENCE, None, target, proposal, n, options)
+
+
+def _weighted(
+    key: Array,
+    kind: Kind,
+    f: Integrand | None,
+    target: Any,
+    proposal: Any,
+    n: int,
+    options: Options,
+) -> Estimate:
+    key = as_key(key)
+    density, source = as_target_and_proposal(target, proposal, key)
+    return estimate(key, kind, f, source, density, n, options)

@@ -1,0 +1,199 @@
+"""One run of an estimator that draws, from its checked arguments to its `Estimate`."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+
+from jaxmc.core.arguments import Array, as_scalar, elements
+from jaxmc.core.compiled import compiled, is_traced
+from jaxmc.core.estimate import Count, Estimate
+from jaxmc.core.layout import flatten
+from jaxmc.core.node import select
+from jaxmc.core.status import Status, first_fault, flag, has_result, report
+from jaxmc.distributions.base import Native
+from jaxmc.distributions.box import Box
+from jaxmc.estimators import loop, progress
+from jaxmc.estimators.control import as_control, fit_slopes
+from jaxmc.estimators.moments import Kind, Moments
+from jaxmc.estimators.plan import Options, Plan, make_plan
+from jaxmc.estimators.problem import Problem, describe, integrand_program
+from jaxmc.estimators.reach import unreached
+from jaxmc.estimators.summary import Outputs, Summary, summarise
+from jaxmc.points.sobol import MOST_DIMENSIONS
+from jaxmc.points.stream import Stream
+
+
+class _Context(NamedTuple):
+    """What turns the moments into the answer, and when that is good enough."""
+
+    volume: Array | None
+    offset: Array | None
+    rtol: Any
+    atol: Any
+    status: Array
+
+
+class _Memory(NamedTuple):
+    """What the stopping rule knows from its last look."""
+
+    due: Array
+    error: Array
+    reached: Array
+
+
+def estimate(
+    key: Array,
+    kind: Kind,
+    f: Callable[..., Any] | None,
+    source: Native,
+    target: Native | None,
+    n: int,
+    options: Options,
+) -> Estimate:
+    """The estimate, raising or warning if its status is concrete."""
+    point = source._point
+    integrand = None if kind is Kind.EVIDENCE else integrand_program("f", f, point)  # type: ignore[arg-type]
+    if integrand is None and options.get("control") is not None:
+        raise TypeError("control needs an integrand, which log_evidence does not have.")
+    control, control_mean = as_control(options.get("control"), point)
+    problem = Problem(source, integrand, target, control)
+    sizes = [elements(program.output) if program else 0 for program in (integrand, control)]
+    plan = make_plan(kind, n, max(sizes[0], 1), problem.width, sizes[1], options)
+    if plan.method != "mc":
+        source._require_uniforms(f"method={plan.method!r}")
+    if plan.method == "sobol" and source.uniform_dim > MOST_DIMENSIONS:
+        raise ValueError(
+            f"method='sobol' reaches {MOST_DIMENSIONS:,} dimensions, not {source.uniform_dim:,}."
+        )
+    rtol, atol = (_tolerance(name, options.get(name), problem.dtype) for name in ("rtol", "atol"))
+    arguments = (key, problem, control_mean, rtol, atol, plan)
+    if plan.progress:
+        with progress.interruptible():
+            result = _estimate(*arguments)
+            progress.wait(result.status)
+    else:
+        result = _estimate(*arguments)
+    report(result.status)
+    return result
+
+
+def _tolerance(name: str, value: Any, dtype: Any) -> Any:
+    if value is None:
+        return None
+    tolerance = as_scalar(name, value, dtype)
+    if not is_traced(tolerance) and not tolerance >= 0:
+        raise ValueError(f"{name} must be zero or more, not {value}.")
+    return tolerance
+
+
+@compiled("plan")
+def _estimate(
+    key: Array, problem: Problem, control_mean: Any, rtol: Any, atol: Any, plan: Plan
+) -> Estimate:
+    stream, kind, source, target = Stream(key), plan.form.kind, problem.source, problem.target
+    outputs = describe(problem.integrand, source._point)
+    status = first_fault(source._status(), *([target._status()] if target else []))
+    volume = offset = None
+    if isinstance(source, Box):
+        volume = source.volume
+        status = first_fault(status, flag(~jnp.isfinite(volume), Status.INVALID_PARAMETER))
+    if plan.method == "sobol":
+        problem = problem._replace(source=source._aligned())
+    if problem.control is not None:
+        problem = problem._replace(slopes=fit_slopes(problem, stream.fold(1), plan))
+        offset = jnp.matmul(problem.slopes, flatten(control_mean), precision="highest")  # type: ignore[arg-type]
+    context = _Context(volume, offset, rtol, atol, status)
+
+    monitor = _monitor(plan, outputs) if plan.stops or plan.progress else None
+    unknown = jnp.full(len(outputs.random), jnp.inf, problem.dtype)
+    memory = _Memory(jnp.int32(1), unknown, jnp.bool_(False)) if monitor else None
+    moments, batches, memory = loop.run(problem, stream.fold(0), plan, monitor, context, memory)
+    summary = _conclude(context, moments, batches, plan, outputs)
+
+    status = summary.status
+    if plan.stops:
+        status = first_fault(status, flag(~memory.reached, Status.TOLERANCE_NOT_REACHED))
+    if target is not None:
+        missing = _misses_mass(lax.stop_gradient(problem), stream.fold(2), summary, plan)
+        status = first_fault(status, flag(missing, Status.SUPPORT_MISMATCH))
+    count = Count(plan.pilot + plan.terms * plan.draws_per_term)
+    if plan.stops:
+        count = Count(plan.pilot, (plan.size * plan.draws_per_term, batches))
+    return summary._replace(status=status).estimate(outputs, kind, count)
+
+
+def _conclude(
+    context: _Context, moments: Moments, batches: Array, plan: Plan, outputs: Outputs
+) -> Summary:
+    count = jnp.minimum(batches.astype(moments.highest.dtype) * plan.size, float(plan.terms))
+    summary = summarise(moments, plan.form, outputs, plan.terms, count)
+    value, error, status = summary.value, summary.error, summary.status
+    if context.volume is not None:
+        value, error = value * context.volume, error * context.volume
+        # Over an empty region the integral is exactly zero, whatever the terms look like.
+        status = jnp.where((context.volume == 0) & has_result(status), 0, status)
+        summary = summary._replace(unbounded=summary.unbounded & (context.volume > 0))
+    if context.offset is not None:
+        value += context.offset
+    status = first_fault(context.status, status, flag(~jnp.isfinite(value), Status.NONFINITE_TERM))
+    return summary._replace(
+        value=value, error=error, status=status, ess=summary.ess * plan.draws_per_term
+    )
+
+
+def _monitor(plan: Plan, outputs: Outputs) -> loop.Monitor:
+    def look(
+        context: _Context, moments: Moments, done: Array, memory: _Memory
+    ) -> tuple[Array, _Memory]:
+        summary = _conclude(context, moments, done, plan, outputs)
+        following = jnp.int32(plan.batches)
+        if plan.stops:
+            memory = select(
+                done >= memory.due, _decide(context, summary, done, memory, plan), memory
+            )
+            following = jnp.where(memory.reached | ~has_result(summary.status), done, memory.due)
+        if plan.progress:
+            draws, finished = (
+                plan.terms * plan.draws_per_term,
+                (following <= done) | (done == plan.batches),
+            )
+            shown = (done, finished, summary.value[0], summary.error[0])
+            following = jnp.minimum(following, progress.show(draws, plan.batches, *shown))
+        return following, memory
+
+    return look
+
+
+def _decide(
+    context: _Context, summary: Summary, done: Array, memory: _Memory, plan: Plan
+) -> _Memory:
+    """Stop when the error would meet the tolerance even if it had come out small by luck."""
+    rtol, atol = (
+        0 if tolerance is None else tolerance for tolerance in (context.rtol, context.atol)
+    )
+    if plan.method == "sobol":
+        # Doubling the points cuts the error by 2^1.5 at best; a greater fall is luck.
+        error, due = jnp.maximum(summary.error, memory.error / 2**1.5), 2 * done
+    else:
+        error, due = summary.error * (1 + 0.5 / jnp.sqrt(summary.hits)), done + 1 + done // 4
+    error = jnp.where(done == plan.batches, summary.error, error)  # The budget's end is no choice.
+    small = jnp.all(error <= jnp.maximum(atol, rtol * abs(summary.value)))
+    enough = done >= min(plan.batches, -(-1024 // plan.size))
+    return _Memory(
+        jnp.minimum(due, plan.batches), summary.error, small & enough & (summary.status == 0)
+    )
+
+
+def _misses_mass(problem: Problem, stream: Stream, summary: Summary, plan: Plan) -> Array:
+    """Whether what lies outside the proposal's support would show against the error."""
+    target: Any = problem.target
+    value, error = lax.stop_gradient((summary.value, summary.error))
+    if plan.form.kind is Kind.WEIGHTED:
+        lost = unreached(
+            target, problem.source, stream, plan.terms, lambda x: abs(problem.values(x))
+        )
+        return jnp.any(lost > 0.25 * error + 1e-5 * abs(value))
+    relative = error[0] if plan.form.kind is Kind.EVIDENCE else plan.terms**-0.5
+    return unreached(target, problem.source, stream, plan.terms) > 0.25 * relative + 1e-5

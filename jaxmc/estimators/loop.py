@@ -1,0 +1,162 @@
+"""The one batch loop: flat memory, any number of devices, stopping, and its derivative.
+
+A run's value comes from a pass that is never differentiated. Its derivative comes from a second
+pass over the same draws, which only adds, so that reverse mode has nothing to remember.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.custom_derivatives import zero_from_primal
+from jax.sharding import PartitionSpec
+
+from jaxmc.core.arguments import Array
+from jaxmc.core.compiled import batch_elements, lanes_in_turn, when
+from jaxmc.core.derivatives import tangent_of, with_rule
+from jaxmc.estimators import gradients
+from jaxmc.estimators.moments import Frame, Moments, Sums, merge, nothing, sums_in, tally
+from jaxmc.estimators.plan import Plan
+from jaxmc.estimators.problem import Problem
+from jaxmc.points.stream import Stream
+
+Monitor = Callable[[Any, Moments, Array, Any], tuple[Array, Any]]
+"""From its context, the moments so far, the batches done and its memory, to the number of batches
+at which to ask it next (no more than are done, to stop), and its new memory."""
+
+_PLAIN_ADDITIONS = 256  # More batches than this get compensated sums.
+
+
+def run(
+    problem: Problem, stream: Stream, plan: Plan, monitor: Monitor | None, context: Any, memory: Any
+) -> tuple[Moments, Array, Any]:
+    """The moments, the number of batches spent, and the monitor's last memory."""
+
+    def value(problem: Problem, stream: Stream, context: Any, memory: Any) -> Any:
+        advance = jax.jit(functools.partial(_advance, plan))
+        if monitor is None:
+            return advance(problem, stream, 0, plan.batches), jnp.int32(plan.batches), memory
+
+        def step(state: Any) -> Any:
+            moments, done, stop, memory = state
+            moments = merge(moments, advance(problem, stream, done, stop), plan.form.kind)[0]
+            following, memory = monitor(context, moments, stop, memory)
+            return moments, stop, jnp.minimum(following, plan.batches), memory
+
+        zero, one = jnp.int32(0), jnp.int32(1)
+        start = (nothing(jax.eval_shape(advance, problem, stream, zero, one)), zero, one, memory)
+        moments, done, _, memory = lax.while_loop(lambda state: state[2] > state[1], step, start)
+        return moments, done, memory
+
+    def rule(result: Any, primals: Any, tangents: Any) -> Any:
+        if plan.stops:
+            raise ValueError(
+                "A run that stops at a tolerance has no derivative. Leave out rtol and atol, and "
+                "fix n: the n of one run without derivatives will do."
+            )
+        problem, detach = gradients.choose(primals[0], tangents[0], plan.gradient)
+        frame = lax.stop_gradient(result[0].frame)
+
+        def total(problem: Problem) -> Sums:
+            return _total(plan, detach, problem, primals[1], frame)
+
+        zeros = jax.tree.map(functools.partial(zero_from_primal, symbolic_zeros=True), result)
+        return zeros[0]._replace(sums=tangent_of(total, problem, tangents[0])), *zeros[1:]
+
+    lane = batch_elements() if plan.progress or plan.mesh else plan.size * plan.width
+    fixed = lax.stop_gradient((context, memory))
+    return with_rule(lanes_in_turn(value, lane), rule)(problem, stream, *fixed)
+
+
+def _advance(plan: Plan, problem: Problem, stream: Stream, start: Any, stop: Any) -> Moments:
+    """The moments of the batches from `start` up to `stop`."""
+    kind = plan.form.kind
+
+    @jax.jit
+    def batch(problem: Problem, stream: Stream, index: Array) -> Moments:
+        return _in_slot(tally(problem.terms(stream, index, plan), plan.form), index, plan.slots)
+
+    def local(
+        device: Any, devices: int, problem: Problem, stream: Stream, start: Any, stop: Any
+    ) -> Moments:
+        if plan.batches == devices == 1:
+            return batch(problem, stream, jnp.int32(0))
+
+        def add(turn: Array, state: Any) -> Any:
+            new = batch(problem, stream, jnp.int32(start + device + turn * devices))
+            return merge(state[0], new, kind, state[1])
+
+        empty = nothing(jax.eval_shape(batch, problem, stream, jnp.int32(0)))
+        lost = empty.sums if plan.batches > _PLAIN_ADDITIONS else None
+        turns = jnp.int32((stop - start - device + devices - 1) // devices)
+        mine = lax.fori_loop(jnp.int32(0), turns, add, (empty, lost))[0]
+        if plan.mesh is None:
+            return mine
+        everyone = lax.all_gather(mine, plan.mesh.axis_names)
+        return lax.scan(lambda moments, new: merge(moments, new, kind), empty, everyone)[0]
+
+    return _on_devices(plan, local)(problem, stream, start, stop)
+
+
+def _total(
+    plan: Plan, detach: gradients.Detach, problem: Problem, stream: Stream, frame: Frame
+) -> Sums:
+    """The sums over all the batches, as a function to differentiate."""
+
+    def local(device: Any, devices: int, problem: Problem, stream: Stream, frame: Frame) -> Sums:
+        anchor = detach(problem.source)
+
+        @jax.jit
+        def batch(index: Array) -> Sums:
+            terms = problem.moving_terms(stream, index, plan, frame, anchor)
+            return sums_in(frame, terms, plan.form)
+
+        if plan.batches == devices == 1:
+            return batch(jnp.int32(0))
+
+        @functools.partial(jax.checkpoint, prevent_cse=False)
+        def share(turn: Array) -> Sums:
+            index = device + turn * devices
+            return (
+                batch(index) if devices == 1 else when(index < plan.batches, lambda: batch(index))
+            )
+
+        def add(sums: Sums, turn: Array) -> tuple[Sums, None]:
+            return jax.tree.map(jnp.add, sums, share(turn)), None
+
+        zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(batch, jnp.int32(0)))
+        mine = lax.scan(add, zeros, jnp.arange(-(-plan.batches // devices), dtype=jnp.int32))[0]
+        return mine if plan.mesh is None else lax.psum(mine, plan.mesh.axis_names)
+
+    return _on_devices(plan, local)(problem, stream, frame)
+
+
+def _on_devices(plan: Plan, local: Callable[..., Any]) -> Callable[..., Any]:
+    """`local`, told its device's number and how many there are. Device d takes every dth batch."""
+    if (mesh := plan.mesh) is None:
+        return functools.partial(local, 0, 1)
+
+    def numbered(*args: Any) -> Any:
+        return local(lax.axis_index(mesh.axis_names), mesh.size, *args)
+
+    everywhere = PartitionSpec()
+    return jax.shard_map(
+        numbered, mesh=mesh, in_specs=everywhere, out_specs=everywhere, check_vma=False
+    )
+
+
+def _in_slot(moments: Moments, index: Array, slots: int) -> Moments:
+    """Batches with too few lanes for a tail fit take turns at the slots of a longer row."""
+    if slots == 1:
+        return moments
+    own = (jnp.arange(slots) == index % slots)[:, None]
+
+    def place(extremes: Array, empty: float) -> Array:
+        return jnp.where(own, extremes[:, None], empty).reshape(len(extremes), -1)
+
+    return moments._replace(
+        highest=place(moments.highest, -jnp.inf), lowest=place(moments.lowest, jnp.inf)
+    )

@@ -1,0 +1,253 @@
+"""Sums over a batch of terms, and their stable merging.
+
+Terms are summed relative to a frame, as (value − centre)/unit, with weights relative to
+exp(log_scale). So a large mean cancels nothing, and neither squares nor weights leave the range of
+float32. The result does not depend on the frame, which therefore needs no derivative.
+"""
+
+import enum
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxmc.core.arguments import Array
+from jaxmc.core.compiled import stored
+
+
+class Kind(enum.Enum):
+    PLAIN = "the mean of f"
+    WEIGHTED = "the mean of w f"
+    EVIDENCE = "the log of the mean of w"
+    NORMALIZED = "the sum of w f over the sum of w"
+
+
+class Form(NamedTuple):
+    """What is summed, fixed at compile time."""
+
+    kind: Kind
+    lanes: int
+    covariance: bool
+    groups: int = 1  # Independent replicates, which lie one after another in a batch.
+
+
+class Terms(NamedTuple):
+    values: Array  # (outputs, draws)
+    log_weights: Array | None = None
+    ratio: Array | None = None  # Ones, whose derivative is the score.
+    valid: Array | None = None  # False for the draws that only fill up a batch.
+    cancelled: Array | None = None  # For each output, the most that a pair's mean has hidden.
+
+
+class Frame(NamedTuple):
+    centre: Array
+    unit: Array
+    log_scale: Array
+
+
+class Sums(NamedTuple):
+    """With e = (value − centre)/unit, which for a ratio is multiplied by the weight."""
+
+    mass: Array  # By group: the count, or for a ratio Σw.
+    first: Array  # Σe, by output and group.
+    second: Array  # Σ e eᵀ, or its diagonal.
+    cross: Array | None  # Σ w e, for a ratio.
+    weights: Array | None  # Σw and Σw².
+
+
+class Moments(NamedTuple):
+    frame: Frame
+    sums: Sums
+    highest: Array  # By output and lane. A ratio has one more row, for its weights.
+    lowest: Array
+    cancelled: Array | None
+
+
+def tally(terms: Terms, form: Form) -> Moments:
+    """The moments of one batch. Its sums carry the terms' derivatives."""
+    zero = jnp.zeros((), terms.values.dtype)
+    log_scale = zero
+    if terms.log_weights is not None:
+        log_scale = jnp.maximum(lax.stop_gradient(terms.log_weights).max(), jnp.finfo(zero).min)
+    weights, values = _weigh(terms, form, log_scale)
+    if form.kind is Kind.NORMALIZED:
+        w, f = lax.stop_gradient((weights, values))
+        total = w.sum()
+        centre = stored(lambda: w * f).sum(axis=1) / jnp.where(total > 0, total, 1)
+        summed = stored(lambda: weights * (values - centre[:, None]))
+        (highest, lowest), (heaviest, _) = (
+            _extremes(summed, form.lanes),
+            _extremes(w[None], form.lanes),
+        )
+        unit = highest.max(axis=1) - lowest.min(axis=1) + abs(highest[:, 0])
+        highest, lowest = jnp.concatenate([highest, heaviest]), jnp.concatenate([lowest, heaviest])
+        frame, offset = Frame(centre, unit, log_scale), jnp.zeros_like(centre)
+    else:
+        head = lax.stop_gradient(values[:, :128])
+        offset = head[:, 0] + jnp.mean(head - head[:, :1], axis=1)
+        summed = values
+        if terms.valid is not None:
+            summed = stored(lambda: jnp.where(terms.valid, values, offset[:, None]))
+        highest, lowest = _extremes(summed, form.lanes)
+        frame = Frame(offset, highest.max(axis=1) - lowest.min(axis=1), log_scale)
+    sums = _add_up(summed, offset, frame.unit, weights, terms, form)
+    return Moments(frame, sums, highest, lowest, terms.cancelled)
+
+
+def sums_in(frame: Frame, terms: Terms, form: Form) -> Sums:
+    """The sums of one batch in a frame that is already known."""
+    weights, values = _weigh(terms, form, frame.log_scale)
+    if form.kind is Kind.NORMALIZED:
+        summed, offset = weights * (values - frame.centre[:, None]), jnp.zeros_like(frame.centre)
+    elif terms.valid is not None:
+        summed, offset = jnp.where(terms.valid, values, frame.centre[:, None]), frame.centre
+    else:
+        summed, offset = values, frame.centre
+    return _add_up(summed, offset, frame.unit, weights, terms, form)
+
+
+def usable(unit: Array) -> Array:
+    """The unit to divide by, which is 1 where the terms are all equal."""
+    return jnp.where(unit > 0, unit, 1)
+
+
+def _weigh(terms: Terms, form: Form, log_scale: Array) -> tuple[Array, Array]:
+    """The weights, and the values with weights applied unless the estimate is a ratio."""
+    logs = terms.log_weights
+    if logs is None:
+        return jnp.ones((), terms.values.dtype), terms.values
+    counted = (logs != -jnp.inf) if terms.valid is None else terms.valid & (logs != -jnp.inf)
+    weights = stored(lambda: jnp.where(counted, jnp.exp(logs - log_scale), 0))
+    if form.kind is Kind.EVIDENCE:
+        return weights, weights[None]
+    if form.kind is Kind.NORMALIZED:
+        return weights, jnp.where(counted, terms.values, 0)
+    return weights, stored(lambda: weights * jnp.where(counted, terms.values, 0))
+
+
+def _extremes(rows: Array, lanes: int) -> tuple[Array, Array]:
+    rows = lax.stop_gradient(rows)
+    outputs, whole = len(rows), rows.shape[1] - rows.shape[1] % lanes
+    dealt = stored(lambda: rows[:, :whole]) if whole < rows.shape[1] else rows
+    dealt = dealt.reshape(outputs, -1, lanes)
+    highest, lowest = dealt.max(axis=1), dealt.min(axis=1)
+    rest = rows[:, whole:]
+    return highest.at[:, : rest.shape[1]].max(rest), lowest.at[:, : rest.shape[1]].min(rest)
+
+
+def _add_up(
+    summed: Array, offset: Array, unit: Array, weights: Array, terms: Terms, form: Form
+) -> Sums:
+    outputs, size = summed.shape
+    inverse = 1 / usable(unit)
+    plain = stored(lambda: (summed - offset[:, None]) * inverse[:, None])
+    ratio = terms.ratio
+
+    def scored(x: Array) -> Array:
+        return x if ratio is None else stored(lambda: x * ratio)
+
+    def by_group(x: Array) -> Array:
+        return x.reshape(*x.shape[:-1], form.groups, -1).sum(axis=-1)
+
+    e = scored(plain)
+    if form.covariance and outputs > 1:
+        second = jnp.matmul(e, plain.T, precision="highest")
+    else:
+        second = (e * plain).sum(axis=1)
+    totals = None
+    if terms.log_weights is not None:
+        w = scored(weights)
+        totals = jnp.stack([w.sum(), (w * weights).sum()])
+        if form.kind is Kind.NORMALIZED:
+            cross = (
+                jnp.matmul(e, weights, precision="highest")
+                if outputs > 1
+                else (e[0] * weights).sum()[None]
+            )
+            return Sums(by_group(w), by_group(e), second, cross, totals)
+    if terms.valid is None and ratio is None:
+        mass = jnp.full(form.groups, size // form.groups, summed.dtype)
+    else:
+        counted = jnp.ones(size, bool) if terms.valid is None else terms.valid
+        mass = by_group(scored(stored(lambda: counted.astype(summed.dtype))))
+    return Sums(mass, by_group(e), second, None, totals)
+
+
+def nothing(like: Moments) -> Moments:
+    """The moments of no terms, shaped as `like`."""
+    zeros = jax.tree.map(jnp.zeros_like, like)
+    frame = zeros.frame._replace(log_scale=zeros.frame.log_scale + jnp.finfo(zeros.highest).min)
+    return zeros._replace(
+        frame=frame, highest=zeros.highest - jnp.inf, lowest=zeros.lowest + jnp.inf
+    )
+
+
+def merge(
+    a: Moments, b: Moments, kind: Kind, lost: Sums | None = None
+) -> tuple[Moments, Sums | None]:
+    """The moments of both sets of terms.
+
+    With `lost`, what earlier additions to `a` rounded away, the sums are Kahan's and the new loss
+    comes back too.
+    """
+    log_scale = jnp.maximum(a.frame.log_scale, b.frame.log_scale)
+    is_ratio = kind is Kind.NORMALIZED
+    shrinks = [jnp.exp(m.frame.log_scale - log_scale) for m in (a, b)]
+    masses = [
+        m.sums.mass.sum() * (s if is_ratio else 1) for m, s in zip((a, b), shrinks, strict=True)
+    ]
+    centres = [
+        m.frame.centre * (1 if is_ratio else s) for m, s in zip((a, b), shrinks, strict=True)
+    ]
+    share = masses[1] / jnp.where(masses[1] > 0, masses[0] + masses[1], 1)
+    centre = jnp.where(share >= 1, centres[1], centres[0] + share * (centres[1] - centres[0]))
+    units = [m.frame.unit * s for m, s in zip((a, b), shrinks, strict=True)]
+    moves = [
+        jnp.where(mass > 0, own - centre, 0) * (s if is_ratio else 1)
+        for mass, own, s in zip(masses, centres, shrinks, strict=True)
+    ]
+    unit = jnp.maximum(jnp.maximum(*units), jnp.maximum(*map(abs, moves)))
+
+    def moved(sums: Sums, side: int) -> Sums:
+        return _reframe(sums, units[side] / usable(unit), moves[side] / usable(unit), shrinks[side])
+
+    old, new = moved(a.sums, 0), moved(b.sums, 1)
+    if lost is not None:
+        new = jax.tree.map(jnp.add, new, moved(lost, 0))
+    sums = jax.tree.map(jnp.add, old, new)
+    if lost is not None:
+        lost = jax.tree.map(lambda total, old, new: new - (total - old), sums, old, new)
+
+    def rescaled(name: str) -> list[Array]:
+        parts = [getattr(m, name) for m in (a, b)]
+        return [jnp.where(jnp.isinf(x), x, x * s) for x, s in zip(parts, shrinks, strict=True)]
+
+    cancelled = None if a.cancelled is None else jnp.maximum(a.cancelled, b.cancelled)
+    highest, lowest = jnp.maximum(*rescaled("highest")), jnp.minimum(*rescaled("lowest"))
+    return Moments(Frame(centre, unit, log_scale), sums, highest, lowest, cancelled), lost
+
+
+def shifted_second(sums: Sums, stretch: Array, shift: Array) -> Array:
+    """Σ e′e′ᵀ for e′ = stretch · e + shift · w, where w is 1 unless the estimate is a ratio."""
+    if sums.cross is None or sums.weights is None:
+        cross, squares = sums.first.sum(axis=1), sums.mass.sum()
+    else:
+        cross, squares = sums.cross, sums.weights[1]
+    product = jnp.outer if sums.second.ndim == 2 else jnp.multiply
+    mixed = product(stretch * cross, shift)
+    return (
+        product(stretch, stretch) * sums.second
+        + (mixed + mixed.T)
+        + product(shift, shift) * squares
+    )
+
+
+def _reframe(sums: Sums, stretch: Array, shift: Array, shrink: Array) -> Sums:
+    first = stretch[:, None] * sums.first + shift[:, None] * sums.mass
+    second = shifted_second(sums, stretch, shift)
+    weights = None if sums.weights is None else sums.weights * jnp.stack([shrink, shrink * shrink])
+    if sums.cross is None or sums.weights is None:
+        return Sums(sums.mass, first, second, None, weights)
+    cross = shrink * (stretch * sums.cross + shift * sums.weights[1])
+    return Sums(sums.mass * shrink, first, second, cross, weights)

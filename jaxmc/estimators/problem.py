@@ -1,0 +1,176 @@
+"""What an estimator averages: from a batch's number to its terms."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxmc.core.arguments import Array, elements, float_dtype
+from jaxmc.core.compiled import stored
+from jaxmc.core.jumps import analyse
+from jaxmc.core.layout import to_rows
+from jaxmc.core.node import Node
+from jaxmc.core.program import Program
+from jaxmc.diagnostics.weights import log_ratio
+from jaxmc.distributions.base import Native
+from jaxmc.distributions.target import away_from_zero
+from jaxmc.estimators.moments import Frame, Terms
+from jaxmc.estimators.plan import Plan
+from jaxmc.estimators.summary import Outputs
+from jaxmc.points.sobol import sobol_batch
+from jaxmc.points.stream import Stream
+
+
+def integrand_program(name: str, f: Callable[..., Any], point: Any) -> Program:
+    program = Program(name, f, point)
+    leaves = jax.tree.leaves(program.output)
+    if not elements(leaves):
+        raise ValueError(
+            f"{name} must return an array or a pytree of arrays, but it returned none."
+        )
+    if any(jnp.issubdtype(leaf.dtype, jnp.complexfloating) for leaf in leaves):
+        raise TypeError(
+            f"{name} must return real numbers: return (z.real, z.imag) for a complex z."
+        )
+    return program
+
+
+def describe(integrand: Program | None, point: Any) -> Outputs:
+    if integrand is None:
+        return Outputs(jax.ShapeDtypeStruct((), float), np.ones(1, bool), stepped=False)
+    found = analyse(Program.__call__, integrand, point)
+    sizes = [leaf.size for leaf in jax.tree.leaves(integrand.output)]
+    discrete = not all(jnp.issubdtype(leaf.dtype, jnp.floating) for leaf in jax.tree.leaves(point))
+    stepped = bool(found.jumps or found.kinks or discrete)
+    return Outputs(integrand.output, np.repeat(found.random_outputs, sizes), stepped)
+
+
+class Problem(Node):
+    """Draws from `source`, weighted to `target` if there is one, and `integrand` of each.
+
+    With a `control`, `slopes` times its outputs is taken off the integrand's.
+    """
+
+    def __init__(
+        self,
+        source: Native,
+        integrand: Program | None,
+        target: Native | None = None,
+        control: Program | None = None,
+    ) -> None:
+        self.source, self.integrand, self.target, self.control = source, integrand, target, control
+        self.slopes: Array | None = None
+
+    @property
+    def dtype(self) -> Any:
+        outputs = jax.tree.leaves(self.integrand.output) if self.integrand else []
+        return float_dtype(jax.ShapeDtypeStruct((), self.source._dtype), *outputs)
+
+    @property
+    def width(self) -> int:
+        """The most numbers that one draw needs in any one array."""
+        programs = jax.tree.leaves(self, is_leaf=lambda node: isinstance(node, Program))
+        # A foreign sampler is traced for a block of draws, and takes a key.
+        own = [p for p in programs if isinstance(p, Program) and p.takes_numbers]
+        sizes = [size for p in own for size in (p.widest(), elements(p.output))]
+        return max(1, self.source._width, *sizes)
+
+    def values(self, points: Any) -> Array:
+        if self.integrand is None:
+            return jnp.ones((1, len(jax.tree.leaves(points)[0])), self.dtype)
+        values = to_rows(jax.vmap(self.integrand)(points), self.dtype)
+        if self.control is None or self.slopes is None:
+            return values
+        controls = to_rows(jax.vmap(self.control)(points), self.dtype)
+        return values - jnp.matmul(self.slopes, controls, precision="highest")
+
+    def log_weights(self, points: Any) -> Array | None:
+        if self.target is None:
+            return None
+        return log_ratio(self.target, self.source, points).astype(self.dtype)
+
+    def terms(self, stream: Stream, index: Array, plan: Plan) -> Terms:
+        points = draw(self.source, stream, index, plan)
+        values, log_weights = stored(lambda: (self.values(points), self.log_weights(points)))
+        return _finish(Terms(values, log_weights), index, plan, 0)
+
+    def moving_weights(
+        self, points: Any, anchor: Native | None, least: Any
+    ) -> tuple["Problem", Any, Array | None, Array | None]:
+        """A problem and points that are safe to differentiate, log weights, and scores.
+
+        Log weights below `least` become −inf. An `anchor` is the source with some leaves detached,
+        from which the points came. The scores are zeros that carry the derivative of the log
+        density in those leaves.
+        """
+        problem, log_weights, scores = self, None, None
+        if anchor is not None:
+            change = self.source._log_density(points) - anchor._log_density(points)
+            scores = (change - lax.stop_gradient(change)).astype(self.dtype)
+        if self.target is not None:
+            alive: Any = lax.stop_gradient(self).log_weights(lax.stop_gradient(points)) > least
+            problem, points = away_from_zero(self, points, alive)
+            log_weights = jnp.where(alive, problem.log_weights(points), -jnp.inf)
+        return problem, points, log_weights, scores
+
+    def moving_terms(
+        self, stream: Stream, index: Array, plan: Plan, frame: Frame, anchor: Native | None
+    ) -> Terms:
+        """The same terms as `terms`, safe to differentiate."""
+        points = draw(self.source if anchor is None else anchor, stream, index, plan)
+        least = frame.log_scale + np.log(jnp.finfo(self.dtype).tiny)
+        problem, points, log_weights, scores = self.moving_weights(points, anchor, least)
+        ratio = None if scores is None else jnp.exp(scores)
+        if ratio is not None and log_weights is None and plan.method != "sobol":
+            # The baseline is the mean of all the terms. This factor leaves each one's own out.
+            ratio = 1 + (ratio - 1) * (plan.terms / (plan.terms - 1))
+        terms = Terms(problem.values(points), log_weights, ratio)
+        return _finish(terms, index, plan, frame.centre[:, None])
+
+
+def draw(source: Native, stream: Stream, index: Array, plan: Plan) -> Any:
+    """The points of one batch."""
+    if plan.method == "mc":
+        return source._draw(stream.fold(index), plan.size)
+    dim, groups = source.uniform_dim, plan.form.groups
+    if plan.method == "sobol":
+        tails = sobol_batch(stream, groups, index, plan.size // groups, dim, source._dtype)
+    else:
+        half = stream.fold(index).tails((plan.size, dim), source._dtype)
+        tails = stored(lambda: half * jnp.array([1, -1], half.dtype)[:, None, None])
+    return stored(lambda: source._transform(tails.reshape(-1, dim)))
+
+
+def _finish(terms: Terms, index: Array, plan: Plan, baseline: Any) -> Terms:
+    if plan.method == "antithetic":
+        terms = _pair_up(terms, baseline)
+    if last := plan.terms % plan.size:
+        return terms._replace(valid=(jnp.arange(plan.size) < last) | (index < plan.batches - 1))
+    return terms
+
+
+def _pair_up(terms: Terms, baseline: Any) -> Terms:
+    """One term for each point and its mirror image, so that the terms are independent."""
+    values = terms.values.reshape(len(terms.values), 2, -1)
+    if terms.log_weights is None:
+        gap = stored(lambda: abs(lax.stop_gradient(values[:, 0] - values[:, 1]))).max(axis=1)
+        if terms.ratio is not None:
+            values = (baseline + terms.ratio * (terms.values - baseline)).reshape(values.shape)
+        return Terms(stored(lambda: (values[:, 0] + values[:, 1]) / 2), cancelled=gap)
+    logs = terms.log_weights + (0 if terms.ratio is None else jnp.log(terms.ratio))
+
+    def pooled() -> tuple[Array, Array, Array]:
+        pairs = logs.reshape(2, -1)
+        top = lax.stop_gradient(jnp.maximum(pairs[0], pairs[1]))
+        alive = pairs != -jnp.inf
+        weights = jnp.exp(jnp.where(alive, pairs - top, -jnp.inf))
+        parts = weights * jnp.where(alive, values, 0)
+        total = jnp.where(alive[0] | alive[1], weights[0] + weights[1], 1)
+        gap = jnp.where(alive[0] & alive[1], abs(values[:, 0] - values[:, 1]), 0)
+        return (parts[:, 0] + parts[:, 1]) / total, top + jnp.log(total / 2), lax.stop_gradient(gap)
+
+    means, log_weights, gaps = stored(pooled)
+    return Terms(means, log_weights, cancelled=gaps.max(axis=1))

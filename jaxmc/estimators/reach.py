@@ -1,0 +1,64 @@
+"""Finding known target mass that a proposal cannot reach."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+
+from jaxmc.core.arguments import Array, elements
+from jaxmc.core.compiled import batch_elements, when
+from jaxmc.distributions.base import Native
+from jaxmc.distributions.box import Box
+from jaxmc.distributions.target import LogDensity, shapes_of
+from jaxmc.distributions.univariate import Univariate
+from jaxmc.points.stream import Stream
+
+_PER_OCTAVE = 2
+
+
+def unreached(
+    target: Native,
+    proposal: Native,
+    stream: Stream,
+    n: int,
+    size: Callable[[Any], Array] | None = None,
+) -> Any:
+    """A rough ∫ size · p over where the proposal is zero; without `size`, the mass there.
+
+    The mass of a bare function is not known, so for one this is 0.
+    """
+    if isinstance(target, LogDensity) or proposal._covers_space:
+        return 0.0
+    found = [_weigh(proposal, *probe, size) for probe in _probes(target, proposal, stream, n)]
+    return jnp.max(jnp.stack(found), axis=0) if found else 0.0
+
+
+def _probes(target: Native, proposal: Native, stream: Stream, n: int) -> list[tuple[Any, Array]]:
+    """Sets of points, with the log of the target mass that each stands for."""
+    probes, point = [], proposal._point
+    count = max(16, min(max(256, n // 64), 2**14, batch_elements() // elements(point)))
+    if isinstance(target, Box):
+        probes.append(target.spread(stream, count))
+    elif shapes_of(target._point) == shapes_of(point):
+        probes.append((target._draw(stream, count), jnp.full(count, -jnp.log(count))))
+    if isinstance(proposal, Univariate) and shapes_of(point) == () and not target._discrete:
+        # Draws miss a thin tail, so also step out from each end of the proposal's support.
+        ends = jnp.stack([jnp.asarray(end, proposal._dtype) for end in proposal._bounds()])
+        finite = jnp.isfinite(ends)
+        ends = jnp.where(finite, ends, 0)
+        scale = jnp.where(finite.all(), ends[1] - ends[0], 1 + abs(ends).max())
+        steps = scale * 2 ** (jnp.arange(-20 * _PER_OCTAVE, 24 * _PER_OCTAVE) / _PER_OCTAVE)
+        x = (ends[:, None] + jnp.array([[-1], [1]]) * steps).astype(ends.dtype).ravel()
+        widths = jnp.where(finite[:, None], steps * jnp.log(2) / _PER_OCTAVE, 0).ravel()
+        probes.append((x, target._log_density(x) + jnp.log(widths)))
+    return probes
+
+
+def _weigh(
+    proposal: Native, points: Any, log_mass: Array, size: Callable[[Any], Array] | None
+) -> Array:
+    mass = jnp.where(proposal._log_density(points) == -jnp.inf, jnp.exp(log_mass), 0)
+    mass = jnp.nan_to_num(mass)
+    if size is None:
+        return mass.sum()
+    return when(jnp.any(mass > 0), lambda: jnp.nan_to_num(size(points) * mass).sum(axis=1))

@@ -1,0 +1,172 @@
+"""From moments to an `Estimate`: the value, its error, and the flags."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxmc.core.arguments import Array
+from jaxmc.core.compiled import stored
+from jaxmc.core.derivatives import safe_sqrt
+from jaxmc.core.estimate import Count, Estimate, rounding, split_covariance
+from jaxmc.core.status import Status, first_fault, flag
+from jaxmc.diagnostics.tails import FEWEST_HITS, NO_ERROR_BAR, assess
+from jaxmc.estimators.moments import Form, Kind, Moments, Sums, shifted_second, usable
+
+_POOLING = {Kind.NORMALIZED: "ratio", Kind.EVIDENCE: "log"}
+
+
+class Outputs(NamedTuple):
+    """What is known of the outputs without drawing."""
+
+    spec: Any
+    random: np.ndarray  # Whether each depends on the point at all.
+    stepped: bool  # Whether they may be flat in places, so that equal terms prove nothing.
+
+
+class Summary(NamedTuple):
+    """An estimate over the flattened outputs."""
+
+    value: Array
+    error: Array
+    correlation: Array | None
+    unbounded: Array
+    status: Array
+    df: Array
+    ess: Array
+    pareto_k: Array
+    hits: Array
+    log_weight: Array
+
+    def estimate(self, outputs: Outputs, kind: Kind, count: Count) -> Estimate:
+        return Estimate._from_flat(
+            outputs.spec,
+            self.value,
+            jnp.maximum(self.error, rounding(self.value)),
+            self.unbounded,
+            status=self.status,
+            df=self.df,
+            ess=self.ess,
+            pareto_k=self.pareto_k,
+            _correlation=self.correlation,
+            _count=count,
+            _kind=_POOLING.get(kind, "mean"),
+            _log_weight=self.log_weight,
+            _hits=self.hits,
+        )
+
+
+class _Verdict(NamedTuple):
+    status: Array
+    unbounded: Array
+    shape: Array
+    peak: Array
+    hits: Array
+
+
+def summarise(moments: Moments, form: Form, outputs: Outputs, most: int, count: Array) -> Summary:
+    """The estimate from `count` terms, a number that is known at compile time to be ≤ `most`."""
+    (centre, unit, log_scale), sums = lax.stop_gradient(moments.frame), moments.sums
+    unit, is_ratio = usable(unit), form.kind is Kind.NORMALIZED
+    total = usable(sums.mass.sum()) if is_ratio else count
+    shift, scatter = _centre(sums, centre / unit, total, form.kind)
+    mean = centre + unit * shift
+    spread, correlation = split_covariance(scatter, form.covariance)
+    ess = count if sums.weights is None else sums.weights[0] ** 2 / usable(sums.weights[1])
+    fixed = lax.stop_gradient((moments, mean, spread * unit, ess))
+    verdict = _judge(*fixed, count, most, form.kind, outputs)
+
+    error = spread / (total if is_ratio else jnp.sqrt(count) * jnp.sqrt(count - 1))
+    df = jnp.maximum(lax.stop_gradient(ess if is_ratio else count) - 1, 1)
+    floor = rounding(error * unit * jnp.sqrt(df))  # Terms that cancel still carry their rounding.
+    if moments.cancelled is not None and form.kind is Kind.PLAIN:
+        floor = jnp.maximum(floor, rounding(moments.cancelled))
+    if form.groups > 1:
+        error, correlation = _between_replicates(sums, shift, total, form)
+        # Replicates agree too well when all miss the same thing: the tail beyond the largest
+        # term, or the odd point that a jump moves in or out.
+        k = jnp.clip(verdict.shape[: len(mean)], 0, 0.5)
+        unseen = (
+            (3 * k / (1 - k) + outputs.stepped) * verdict.peak / unit / lax.stop_gradient(total)
+        )
+        error, df = safe_sqrt(error**2 + unseen**2), jnp.full_like(df, form.groups - 1)
+    mean, error = _rescale(mean, jnp.maximum(error * unit, floor), log_scale, form.kind)
+
+    status = first_fault(
+        flag(sums.weights is not None and sums.weights[0] == 0, Status.ZERO_WEIGHTS),
+        flag(~jnp.isfinite(mean + spread), Status.NONFINITE_TERM),
+        verdict.status | flag((error == 0) & (verdict.peak > 0), Status.TOO_FEW_HITS),
+    )
+    log_weight = jnp.log(lax.stop_gradient(total)) + log_scale
+    doubts = (verdict.shape.max(), verdict.hits, log_weight)
+    return Summary(mean, error, correlation, verdict.unbounded, status, df, ess, *doubts)
+
+
+def _centre(sums: Sums, centre: Array, total: Array, kind: Kind) -> tuple[Array, Array]:
+    """The mean of the framed terms, and their sum of squares about it."""
+    first = sums.first.sum(axis=1)
+    if kind is Kind.NORMALIZED:
+        return first / total, shifted_second(sums, jnp.ones_like(first), -first / total)
+    product = jnp.outer if sums.second.ndim == 2 else jnp.multiply
+    scatter = sums.second - product(first, first / total)
+    if kind is not Kind.PLAIN:
+        # The centre acts as the score function's baseline. In a weighted mean the score cancels
+        # against the weight exactly, and a baseline would only add noise: this takes it out.
+        first += centre * (sums.mass - lax.stop_gradient(sums.mass)).sum()
+    return first / total, scatter
+
+
+def _between_replicates(sums: Sums, shift: Array, total: Array, form: Form) -> tuple[Array, Any]:
+    mass = sums.mass if form.kind is Kind.NORMALIZED else lax.stop_gradient(sums.mass)
+    gaps = (sums.first - shift[:, None] * mass) / total
+    squares = jnp.matmul(gaps, gaps.T, precision="highest") if form.covariance else (gaps**2).sum(1)
+    return split_covariance(squares * (form.groups / (form.groups - 1)), form.covariance)
+
+
+def _rescale(mean: Array, error: Array, log_scale: Array, kind: Kind) -> tuple[Array, Array]:
+    if kind is Kind.EVIDENCE:
+        return jnp.log(mean) + log_scale, jnp.maximum(error / mean, jnp.finfo(mean).eps)
+    if kind is Kind.WEIGHTED:
+        # Rounding a log weight moves the weight by as much, relatively.
+        error = jnp.maximum(error, rounding(mean * (2 + abs(log_scale))))
+        root = jnp.exp(log_scale / 2)
+        return mean * root * root, error * root * root
+    return mean, error
+
+
+def _judge(
+    moments: Moments,
+    mean: Array,
+    spread: Array,
+    ess: Array,
+    count: Array,
+    most: int,
+    kind: Kind,
+    outputs: Outputs,
+) -> _Verdict:
+    is_ratio, rows = kind is Kind.NORMALIZED, len(mean)
+    middle, size = mean, abs(mean)
+    if is_ratio and moments.sums.weights is not None:
+        total, squares = moments.sums.weights
+        middle, size = jnp.append(0 * mean, total / count), jnp.append(size, total / count)
+        spread = jnp.append(spread, safe_sqrt(squares - total * (total / count)))
+    above, below = moments.highest - middle[:, None], middle[:, None] - moments.lowest
+    deviations = stored(lambda: jnp.maximum(jnp.maximum(above, below), 0))
+    tail, peak = (
+        assess(deviations, spread, most, 256 * rounding(size)),
+        deviations[:rows].max(axis=1),
+    )
+
+    # Equal terms are believed of a constant, and of a weighted integrand that is not zero.
+    flat = outputs.random & (peak <= (16 * rounding(mean) if is_ratio else 0))
+    if moments.cancelled is not None:
+        flat &= moments.cancelled == 0
+    no_hits = flat & ((mean == 0) | (outputs.stepped and (is_ratio or kind is Kind.PLAIN)))
+    starved = is_ratio & (ess < FEWEST_HITS) & (ess < count / 4)
+    hopeless = tail.heavy & (tail.shape > NO_ERROR_BAR)
+    unbounded = no_hits | hopeless[:rows] | (is_ratio & hopeless[-1]) | (starved & (ess < 2))
+    sparse = tail.sparse.any() | no_hits.any() | starved
+    status = flag(tail.heavy, Status.HEAVY_TAIL) | flag(sparse, Status.TOO_FEW_HITS)
+    hits = jnp.where(no_hits, 0, jnp.where(flat | (peak == 0), jnp.inf, tail.hits[:rows])).min()
+    return _Verdict(status, unbounded, tail.shape, peak, hits)

@@ -1,0 +1,1 @@
+"""From a key to uniform points: pseudo-random, antithetic and Sobol."""

@@ -1,0 +1,77 @@
+"""The one source of pseudo-random uniforms."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxmc.core.arguments import Array, Shape
+from jaxmc.core.compiled import stored
+from jaxmc.core.node import Node
+from jaxmc.points import tails
+from jaxmc.points.philox import philox
+
+
+class Stream(Node):
+    """A Philox key and three words of a counter. The fourth word runs along an array.
+
+    Like a PRNG key, a stream gives the same numbers whenever it is asked: `fold` it for more.
+    """
+
+    _static = ("depth",)
+
+    def __init__(self, key: Array) -> None:
+        words = jax.random.bits(key, (2,), jnp.uint32)
+        self.key = (words[0], words[1])
+        self.path = (jnp.uint32(0),) * 3
+        self.depth = 0
+
+    def fold(self, index: Any) -> "Stream":
+        """An independent stream for each `index` from 0 to 2³² − 2."""
+        key, path, depth = self.key, self.path, self.depth
+        if depth == len(path):
+            # The counter is full, so a block that no array reaches becomes a new key.
+            words = philox(key, (jnp.uint32(2**32 - 1), *path))
+            key, path, depth = (words[0], words[1]), (jnp.uint32(0),) * 3, 0
+        step = jnp.asarray(index).astype(jnp.uint32) + 1
+        return self._replace(
+            key=key, path=(*path[:depth], step, *path[depth + 1 :]), depth=depth + 1
+        )
+
+    def words(
+        self, shape: Shape, bits: int = 32, then: Callable[[Array], Any] | None = None
+    ) -> Any:
+        """Random unsigned words, passed through the elementwise `then` in the same loop."""
+        size, per_block = math.prod(shape), 128 // bits
+        blocks = -(-size // per_block)
+
+        def generate() -> Any:
+            block = philox(self.key, (lax.broadcasted_iota(jnp.uint32, (blocks, 1), 0), *self.path))
+            # Choosing by column lets the compiler share one block among its words. Stacking
+            # them, or a reshape inside the same loop, computes the block once for each word.
+            column = lax.broadcasted_iota(jnp.uint32, (blocks, per_block), 1)
+            if bits == 64:
+                high, low = (jnp.where(column == 0, block[i], block[i + 2]) for i in (0, 1))
+                words = (high.astype(jnp.uint64) << 32) | low.astype(jnp.uint64)
+            else:
+                even, odd = (jnp.where(column < 2, block[i], block[i + 2]) for i in (0, 1))
+                words = jnp.where(column & 1, odd, even)
+            return then(words) if then else words
+
+        return jax.tree.map(lambda x: x.ravel()[:size].reshape(shape), stored(generate))
+
+    def tails(self, shape: Shape, dtype: Any, then: Callable[[Array], Any] = lambda x: x) -> Any:
+        """Independent signed tails, passed through the elementwise `then`."""
+        bits = 8 * jnp.dtype(dtype).itemsize
+        return self.words(shape, bits, lambda words: then(tails.from_words(words)))
+
+    def uniform(self, shape: Shape, dtype: Any) -> Array:
+        return self.tails(shape, dtype, tails.to_unit)
+
+    def jax_key(self, like: Any) -> Array:
+        """A key for `jax.random` with the key dtype `like`."""
+        data = jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct((), like))
+        return jax.random.wrap_key_data(self.words(data.shape), dtype=like)

@@ -1,0 +1,164 @@
+"""The result of rejection sampling."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxmc.core import status as faults
+from jaxmc.core.arguments import Array, one_of
+from jaxmc.core.compiled import compiled, is_traced, stored
+from jaxmc.core.derivatives import moving_leaves, refuse, tangent_of, with_rule
+from jaxmc.core.estimate import Count, Estimate
+from jaxmc.core.jumps import analyse
+from jaxmc.core.layout import spec_of, to_rows
+from jaxmc.core.node import Node
+from jaxmc.core.program import Program
+from jaxmc.distributions.base import Native
+from jaxmc.distributions.target import away_from_zero
+from jaxmc.estimators.arrays import summary_of
+from jaxmc.estimators.gradients import refuse_moving_jumps
+from jaxmc.estimators.moments import Kind, Terms
+from jaxmc.estimators.plan import GRADIENTS
+from jaxmc.estimators.problem import describe, integrand_program
+
+
+class Draws(Node):
+    """Draws made by rejection, as a pytree: proposals Y kept when U < p(Y)/(M q(Y)).
+
+    An accepted draw does not move with a parameter; which draws are accepted does. So `samples` and
+    `acceptance_rate` refuse a derivative, and `mean` has the right one.
+
+    Attributes:
+        accepted: Which rows of `samples` were accepted. All false if there is no valid result.
+        log_m: The log of the bound M that was used.
+        status: The `Status` flags.
+
+    Examples:
+        >>> draws = mc.rejection_mask(key, mc.Beta(2, 2), mc.Uniform(0, 1), n=10**6, log_m=0.41)
+        >>> round(float(draws.acceptance_rate), 2), round(float(draws.mean(lambda x: x).value), 2)
+        (0.66, 0.5)
+
+    References:
+        von Neumann (1951), "Various techniques used in connection with random digits".
+    """
+
+    accepted: Array
+    log_m: Array
+    status: Array
+    _samples: Any
+    _rate: Array
+    _largest: Array  # The largest log p/q seen.
+    _target: Native
+    _others: Any  # The proposal and the bound, for their derivatives to be refused.
+
+    @property
+    def samples(self) -> Any:
+        """The draws along axis 0: NaN, or −1 for integers, if there is no valid result."""
+        return refuse(self._samples, (self._target, self._others), _NO_PATH.format("samples"))
+
+    @property
+    def acceptance_rate(self) -> Array:
+        """The share of proposals accepted, which estimates (∫p)/M."""
+        return refuse(self._rate, (self._target, self._others), _NO_PATH.format("acceptance_rate"))
+
+    @property
+    def ok(self) -> Array:
+        """Whether no flag is set."""
+        return self.status == 0
+
+    def mean(
+        self, f: Callable[[Any], Any], *, gradient: str = "auto", covariance: bool | None = None
+    ) -> Estimate:
+        """E f under the target, from the accepted draws.
+
+        Its derivative in the target's parameters is Cov(f, ∂ log p). As in the other estimators,
+        `gradient="pathwise"` asserts that f and the target are continuous in the parameters.
+        """
+        if self.status.ndim:
+            raise ValueError("These Draws hold a batch of runs: call mean inside jax.vmap.")
+        asserted = one_of("gradient", gradient, GRADIENTS) == "pathwise"
+        program = integrand_program("f", f, spec_of(self._samples, leading=1))
+        estimate = _mean(self, program, asserted, covariance)
+        faults.report(estimate.status)
+        return estimate
+
+    def check(self) -> "Draws":
+        """Raise `MonteCarloError` if any flag is set, in any `vmap` lane; else return self."""
+        faults.check(self.status, self._detail)
+        return self
+
+    def _detail(self) -> str:
+        flags, largest = faults.union(self.status), float(np.max(lax.stop_gradient(self._largest)))
+        if flags & (faults.Status.BOUND_EXCEEDED | faults.Status.NO_BOUND):
+            with np.errstate(over="ignore"):
+                return f"The largest ratio p/q seen was {np.exp(largest):.6g} (log {largest:.6g})."
+        if flags & faults.Status.BUDGET_EXHAUSTED:
+            zero = " The target was zero at every proposal." if largest == -np.inf else ""
+            return f"The acceptance rate was {float(np.min(self._rate)):.3g}.{zero}"
+        return ""
+
+    def __repr__(self) -> str:
+        if is_traced(self) or not isinstance(self.status, Array | np.ndarray):
+            return f"Draws(status={self.status!r})"
+        flags = faults.in_words(faults.union(self.status))
+        parts = [
+            f"{int(np.sum(self.accepted)):,} accepted",
+            f"acceptance rate {np.mean(self._rate):.3g}",
+        ]
+        return f"Draws({', '.join(parts)}{'; ' if flags else ''}{flags})"
+
+
+_NO_PATH = (
+    "Draws.{} has no derivative, since a change of parameter changes which draws are accepted. "
+    "Differentiate Draws.mean(f) or log_evidence, or draw with from_log_density, whose draws have "
+    "one. To use it as a constant, read it from jax.lax.stop_gradient(draws)."
+)
+
+
+@compiled("asserted", "covariance")
+def _mean(draws: Draws, f: Program, asserted: bool, covariance: bool | None) -> Estimate:
+    accepted, dtype = draws.accepted, draws.log_m.dtype
+    count = accepted.sum(dtype=jnp.int32)
+
+    def value(parts: tuple[Program, Native], samples: Any, accepted: Array) -> tuple[Array, Array]:
+        values = stored(lambda: to_rows(jax.vmap(parts[0])(samples), dtype))
+        return values, jnp.ones(len(accepted), dtype)
+
+    def rule(_: Any, primals: Any, tangents: Any) -> Any:
+        parts, samples, accepted = primals
+        if not asserted:
+            jumps = analyse(_evaluate, parts, spec_of(samples)).jumps
+            refuse_moving_jumps(jumps, moving_leaves(tangents[0]))
+
+        def moving(parts: tuple[Program, Native]) -> tuple[Array, Array]:
+            values, logs = _evaluate(*away_from_zero(parts, samples, accepted))
+            change = jnp.where(accepted, logs - lax.stop_gradient(logs), 0)
+            # The density's constant is unknown, so the ratios are scaled to a mean of 1.
+            ratio = jnp.exp(change).astype(dtype)
+            ratio *= accepted.sum() / jnp.where(accepted, ratio, 0).sum()
+            return to_rows(values, dtype), ratio
+
+        return tangent_of(moving, parts, tangents[0])
+
+    values, ratio = with_rule(value, rule)((f, draws._target), draws._samples, accepted)
+    first = lax.stop_gradient(values[:, jnp.argmax(accepted)])
+    terms = Terms(
+        stored(lambda: jnp.where(accepted, values, first[:, None])), None, ratio, accepted
+    )
+    outputs = describe(f, spec_of(draws._samples, leading=1))
+    summary = summary_of(terms, Kind.PLAIN, outputs, covariance, jnp.maximum(count, 2))
+    status = faults.first_fault(
+        draws.status,
+        faults.flag(count == 0, faults.Status.ZERO_WEIGHTS),
+        summary.status | faults.flag(count < 2, faults.Status.TOO_FEW_HITS),
+    )
+    summary = summary._replace(status=status, unbounded=summary.unbounded | (count < 2))
+    return summary.estimate(outputs, Kind.PLAIN, Count(0, (1, count)))
+
+
+def _evaluate(parts: tuple[Program, Native], samples: Any) -> tuple[Any, Array]:
+    return jax.vmap(parts[0])(samples), parts[1]._log_density(samples)

@@ -1,0 +1,113 @@
+"""One fixed batch of proposals, each tested against the bound and against a uniform."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+
+from jaxmc.core.arguments import Array, as_count, as_key, as_scalar, require_room
+from jaxmc.core.compiled import compiled, stored
+from jaxmc.core.derivatives import poison
+from jaxmc.core.special.elementary import log_above
+from jaxmc.core.status import Status, first_fault, flag, report
+from jaxmc.distributions.base import Native
+from jaxmc.distributions.target import as_target_and_proposal
+from jaxmc.estimators.reach import unreached
+from jaxmc.points.stream import Stream
+from jaxmc.rejection.draws import Draws
+
+
+def rejection_mask(key: Array, target: Any, proposal: Any, *, n: int, log_m: ArrayLike) -> Draws:
+    """n proposals in one pass, with a mask of those for which U < p/(M q).
+
+    The accepted rows follow the target exactly, provided that p ≤ M q everywhere. Every proposal is
+    checked against that bound. The shapes are fixed, so this suits `vmap`.
+
+    Args:
+        key: A PRNG key.
+        target: A distribution, or a function that gives log p at one point, up to a constant.
+        proposal: The distribution q.
+        n: The number of proposals.
+        log_m: log M.
+
+    Examples:
+        >>> semicircle = lambda x: 0.5 * jnp.log1p(-x**2)
+        >>> draws = mc.rejection_mask(key, semicircle, mc.Uniform(-1, 1), n=10**6, log_m=jnp.log(2))
+        >>> round(float(4 * draws.acceptance_rate), 2)
+        3.14
+
+    References:
+        von Neumann (1951), "Various techniques used in connection with random digits".
+    """
+    key, n = as_key(key), as_count("n", n)
+    density, source = as_target_and_proposal(target, proposal, key)
+    require_room("n", n, source._point)
+    draws = _mask(key, density, source, as_scalar("log_m", log_m, source._dtype), n)
+    report(draws.status, draws._detail)
+    return draws
+
+
+class Trial(NamedTuple):
+    points: Any
+    accepted: Array
+    largest: Array  # The largest log p/q beyond doubt from rounding; inf if any is NaN.
+
+
+def sure_log_ratio(target: Native, proposal: Native, points: Any) -> tuple[Array, Array]:
+    """log p/q, and the same less what rounding could have added."""
+    above, below = target._log_density(points), proposal._log_density(points)
+    ratio = jnp.where(above == -jnp.inf, -jnp.inf, above - below).astype(proposal._dtype)
+    doubt = 8 * jnp.finfo(ratio.dtype).eps * (1 + abs(above) + abs(below))
+    return ratio, jnp.where(jnp.isinf(ratio), ratio, ratio - doubt).astype(ratio.dtype)
+
+
+def trial(stream: Stream, target: Native, proposal: Native, log_m: Array, size: int) -> Trial:
+    points = proposal._draw(stream.fold(0), size)
+    log_u = stream.fold(1).tails((size,), log_m.dtype, log_above)
+
+    def test() -> tuple[Array, Array]:
+        ratio, sure = sure_log_ratio(target, proposal, points)
+        return log_u < ratio - log_m, jnp.where(jnp.isnan(sure), jnp.inf, sure)
+
+    accepted, sure = stored(test)
+    return Trial(points, accepted, sure.max())
+
+
+def verdict(
+    stream: Stream, target: Native, proposal: Native, log_m: Array, largest: Array, n: int
+) -> Array:
+    """The status, given the largest ratio among the proposals."""
+    return first_fault(
+        target._status(),
+        proposal._status(),
+        flag(largest == jnp.inf, Status.NONFINITE_TERM),
+        flag(~jnp.isfinite(log_m), Status.INVALID_PARAMETER),
+        flag(unreached(target, proposal, stream, n) > 0.1 / n**0.5, Status.SUPPORT_MISMATCH),
+        flag(largest > log_m, Status.BOUND_EXCEEDED),
+    )
+
+
+def as_draws(
+    found: Trial, rate: Array, log_m: Array, status: Array, target: Native, others: Any
+) -> Draws:
+    valid = status == 0
+    return Draws._unchecked(
+        accepted=found.accepted & valid,
+        log_m=log_m,
+        status=status,
+        _samples=poison(found.points, valid),
+        _rate=rate,
+        _largest=found.largest,
+        _target=target,
+        _others=others,
+    )
+
+
+@compiled("n")
+def _mask(key: Array, target: Native, proposal: Native, log_m: Array, n: int) -> Draws:
+    stream, fixed = Stream(key), lax.stop_gradient((target, proposal, log_m))
+    found = trial(stream.fold(0), *fixed, n)
+    status = verdict(stream.fold(1), *fixed, found.largest, n)
+    rate = found.accepted.sum(dtype=jnp.uint32).astype(log_m.dtype) / n
+    return as_draws(found, poison(rate, status == 0), log_m, status, target, (proposal, log_m))

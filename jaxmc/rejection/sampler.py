@@ -1,0 +1,161 @@
+"""Exactly n draws by rejection: fixed batches, packed as they are accepted."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+
+from jaxmc.core.arguments import Array, as_count, as_key, as_scalar, require_room
+from jaxmc.core.compiled import batch_elements, compiled, lanes_in_turn, when
+from jaxmc.core.packing import positions, take
+from jaxmc.core.status import Status, first_fault, flag, report
+from jaxmc.distributions.base import Native
+from jaxmc.distributions.target import as_target_and_proposal
+from jaxmc.estimators.problem import Problem
+from jaxmc.points.stream import Stream
+from jaxmc.rejection import bound
+from jaxmc.rejection.draws import Draws
+from jaxmc.rejection.mask import Trial, as_draws, trial, verdict
+
+_MOST_RESTARTS = 30
+
+
+def rejection_sample(
+    key: Array,
+    target: Any,
+    proposal: Any,
+    *,
+    n: int,
+    log_m: ArrayLike | None = None,
+    max_proposals: int | None = None,
+) -> Draws:
+    """Exactly n independent draws from the target, by accepting proposals when U < p/(M q).
+
+    It takes n M/∫p proposals on average, and checks every one against the bound.
+
+    Args:
+        key: A PRNG key.
+        target: A distribution, or a function that gives log p at one point, up to a constant.
+        proposal: The distribution q.
+        n: The number of draws.
+        log_m: log M, with p ≤ M q everywhere. If None the bound is searched for; should a proposal
+            still exceed it, the bound is raised and the draws start again.
+        max_proposals: The budget, after which there is no valid result: by default 10⁹ + 100 n.
+
+    Examples:
+        >>> quartic = lambda x: -x**2 / 2 - x**4 / 2
+        >>> draws = mc.rejection_sample(key, quartic, mc.Normal(0.0, 1.0), n=10**6)
+        >>> draws.samples.shape, round(float(draws.mean(jnp.square).value), 2)
+        ((1000000,), 0.37)
+
+    References:
+        Caffo, Booth and Davison (2002), "Empirical supremum rejection sampling".
+    """
+    key, n = as_key(key), as_count("n", n)
+    density, source = as_target_and_proposal(target, proposal, key)
+    require_room("n", n, source._point)
+    as_count("n", n, most=2**30)
+    budget = (
+        10**9 + 100 * n if max_proposals is None else as_count("max_proposals", max_proposals, n)
+    )
+    size = min(
+        max(2 * n, 1024), batch_elements() // 2 // Problem(source, None, density).width, budget
+    )
+    size = max(size, 1)
+    given = None if log_m is None else as_scalar("log_m", log_m, source._dtype)
+    draws = _sample(key, density, source, given, n, size, min(budget // size, 2**31 - 1))
+    report(draws.status, draws._detail)
+    return draws
+
+
+class _State(NamedTuple):
+    kept: Any
+    filled: Array
+    batches: Array
+    tried: Array  # Batches since the last restart.
+    restarts: Array
+    log_m: Array
+    largest: Array
+
+
+@compiled("n", "size", "most_batches")
+def _sample(
+    key: Array,
+    target: Native,
+    proposal: Native,
+    log_m: Array | None,
+    n: int,
+    size: int,
+    most_batches: int,
+) -> Draws:
+    def fill(stream: Stream, target: Native, proposal: Native, log_m: Array | None) -> Any:
+        return _fill(stream, target, proposal, log_m, n, size, most_batches)
+
+    fixed = lax.stop_gradient((target, proposal, log_m))
+    kept, largest, rate, used, status = lanes_in_turn(fill, 8 * size)(Stream(key), *fixed)
+    found = Trial(kept, jnp.ones(n, bool), largest)
+    return as_draws(found, rate, used, status, target, (proposal, log_m))
+
+
+def _fill(
+    stream: Stream,
+    target: Native,
+    proposal: Native,
+    given: Array | None,
+    n: int,
+    size: int,
+    most_batches: int,
+) -> tuple[Any, Array, Array, Array, Array]:
+    dtype, zero = proposal._dtype, jnp.int32(0)
+    largest, endless, log_m = jnp.asarray(-jnp.inf, dtype), jnp.bool_(False), given
+    if log_m is None:
+        largest, endless = bound.search(stream.fold(2), target, proposal)
+        # With no mass in sight yet, the first proposal that finds some sets the bound.
+        log_m = jnp.maximum(largest + bound.MARGIN, jnp.finfo(dtype).min)
+    usable = (verdict(stream.fold(1), target, proposal, log_m, largest, n) == 0) & ~endless
+
+    def unfinished(state: _State) -> Array:
+        sound = usable & (state.largest <= state.log_m) & (state.largest < jnp.inf)
+        return sound & (state.filled < n) & (state.batches < most_batches)
+
+    def add(state: _State) -> _State:
+        points, accepted, seen = trial(
+            stream.fold(0).fold(state.batches), target, proposal, state.log_m, size
+        )
+
+        def pack() -> tuple[Any, Array]:
+            index, count = positions(accepted)
+            return jax.tree.map(lambda leaf: take(leaf, index), points), count
+
+        packed, count = when(jnp.any(accepted), pack)
+        kept = jax.tree.map(
+            lambda old, new: lax.dynamic_update_slice_in_dim(old, new, state.filled, 0),
+            state.kept,
+            packed,
+        )
+        largest = jnp.maximum(state.largest, seen)
+        again = (largest > state.log_m) & (state.restarts < _MOST_RESTARTS) & (given is None)
+        return _State(
+            kept,
+            jnp.where(again, 0, state.filled + count),
+            state.batches + 1,
+            jnp.where(again, 0, state.tried + 1),
+            state.restarts + again,
+            jnp.where(again, largest + bound.MARGIN * (2 + state.restarts), state.log_m),
+            largest,
+        )
+
+    # One spare batch at the end lets every batch be written whole.
+    empty = jax.tree.map(
+        lambda leaf: lax.empty((n + size, *leaf.shape), leaf.dtype), proposal._point
+    )
+    end = lax.while_loop(unfinished, add, _State(empty, zero, zero, zero, zero, log_m, largest))
+    status = verdict(stream.fold(1), target, proposal, end.log_m, end.largest, n)
+    if given is None:
+        endless |= status == Status.BOUND_EXCEEDED.value
+        status = first_fault(status & ~Status.BOUND_EXCEEDED.value, flag(endless, Status.NO_BOUND))
+    status = first_fault(status, flag(end.filled < n, Status.BUDGET_EXHAUSTED))
+    rate = end.filled.astype(dtype) / (jnp.maximum(end.tried, 1).astype(dtype) * size)
+    return jax.tree.map(lambda leaf: leaf[:n], end.kept), end.largest, rate, end.log_m, status
