@@ -77,7 +77,10 @@ def partial_derivative(fn: Callable[..., Array], which: int) -> Callable[..., Ar
 
 
 def implicit(residual: Callable[[Array, Any], Array], root: Array, parameters: Any) -> Array:
-    """`root`, with the derivatives that keep the elementwise `residual(root, parameters)` fixed."""
+    """`root`, with the derivatives that keep the elementwise `residual(root, parameters)` fixed.
+
+    `residual` may be traced long after this call, so it must close over no array.
+    """
 
     def rule(root: Array, primals: Any, tangents: Any) -> Array:
         parameters = primals[1]

@@ -97,8 +97,8 @@ def _step(eqn: Any, inputs: list[Marks]) -> list[Marks]:
         return [marks] * count
     bodies = list(jaxprs_in_params(eqn.params))
     vouched = _vouched(eqn, bodies)
-    if vouched == "kinked":
-        return [_broken(marks, eqn, is_jump=False)] * count
+    if vouched in ("kinked", "stepped"):
+        return [_broken(marks, eqn, is_jump=vouched == "stepped")] * count
     if vouched or name.startswith("custom_"):
         return [marks] * count
     if bodies:
@@ -160,7 +160,7 @@ def _settle(body: Jaxpr, inputs: list[Marks], start: int, carries: int) -> list[
 
 
 def _vouched(eqn: Any, bodies: list[Jaxpr]) -> str | None:
-    """ "smooth" or "kinked" if the equation is, or is part of, a function known to be so."""
+    """ "smooth", "kinked" or "stepped" if the equation is (part of) a function known to be so."""
     if _SCOPE in str(eqn.source_info.name_stack):
         return "smooth"
     owners = []
@@ -169,7 +169,7 @@ def _vouched(eqn: Any, bodies: list[Jaxpr]) -> str | None:
         owners.append((function, place.rpartition(":")[0]))
         # Given values for outside its table, interp jumps at the ends.
         if function == "_interp" and len(eqn.invars) > 3:
-            return None
+            return "stepped"
     for frame in _frames(eqn):
         if not frame.file_name.startswith(JAX_DIRECTORY) or "trace_to_jaxpr" in frame.function_name:
             break

@@ -25,6 +25,7 @@ from jaxmc.core.arguments import (
 )
 from jaxmc.core.compiled import batch_elements, compiled, is_traced, stored
 from jaxmc.core.derivatives import poison
+from jaxmc.core.jumps import smooth
 from jaxmc.core.node import Node
 from jaxmc.core.printing import parameter_text
 from jaxmc.core.status import MonteCarloError, Status, explain, flag, union
@@ -260,13 +261,13 @@ def over_points(fn: Any, x: Any, point: Any) -> Any:
 @compiled("method")
 def evaluate(dist: Native, method: str, *args: Any) -> tuple[Any, Array]:
     """A private method's result, NaN for an invalid distribution, and the status."""
-    status = dist._status()
+    status = _status(dist)
     return poison(getattr(dist, method)(*args), status == 0), status
 
 
 @compiled()
 def _status(dist: Native) -> Array:
-    return dist._status()
+    return smooth(dist._status)()
 
 
 @compiled("shape", "dtype")

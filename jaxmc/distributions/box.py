@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmc.core.arguments import Array, as_parameters
+from jaxmc.core.arguments import Array, Shape, as_parameters
 from jaxmc.core.compiled import is_traced
 from jaxmc.distributions.elementary import Uniform
 from jaxmc.points.stream import Stream
@@ -41,9 +41,9 @@ class Box(Uniform):
     def _log_prob(self, x: Array) -> Array:
         return jnp.where((x <= self.low) | (x >= self.high), -jnp.inf, jnp.zeros_like(x))
 
-    def spread(self, stream: Stream, n: int) -> tuple[Array, Array]:
+    def spread(self, stream: Stream, n: int, shape: Shape) -> tuple[Array, Array]:
         """Points all over the region, however far it reaches, and the log volume of each."""
-        u = stream.uniform((n, *self._shape), self._dtype)
+        u = stream.uniform((n, *shape), self._dtype)
         below, above = jnp.isfinite(self.low), jnp.isfinite(self.high)
         low, high = jnp.where(below, self.low, 0), jnp.where(above, self.high, 0)
         left, right = jnp.where(below, 0, (1 - u) / u), jnp.where(above, 0, u / (1 - u))

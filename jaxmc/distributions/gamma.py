@@ -193,11 +193,13 @@ def gamma_parts(stream: Stream, a: Array, shape: Shape) -> tuple[Array, Array]:
     def shrink() -> Array:
         return stream.fold(1).tails(shape, a.dtype, log_above) * jnp.where(small, 1 / fixed, 0)
 
-    def log_tail(log_factor: Array, a: Array) -> Array:
-        z = log_ratio((base - a) / a, base, a) + log_factor
-        return incomplete.log_tail(a, incomplete.gamma_limit(a), z, lax.stop_gradient(z) > 0)
+    return base, implicit(_log_tail_of_parts, when(jnp.any(small), shrink), (a, base))
 
-    return base, implicit(log_tail, when(jnp.any(small), shrink), a)
+
+def _log_tail_of_parts(log_factor: Array, parameters: tuple[Array, Array]) -> Array:
+    a, base = parameters
+    z = log_ratio((base - a) / a, base, a) + log_factor
+    return incomplete.log_tail(a, incomplete.gamma_limit(a), z, lax.stop_gradient(z) > 0)
 
 
 @smooth

@@ -107,15 +107,16 @@ class FromQuantile(Univariate):
         return self._quantile(signed_tail(log_tail, upper))
 
     def _log_tail(self, x: Array, upper: Any) -> Array:
-        def excess(size: Array, given: tuple["FromQuantile", Array]) -> Array:
-            tail = jnp.where(upper, -size, size)
+        def excess(size: Array, given: tuple["FromQuantile", Array, Array]) -> Array:
+            tail = jnp.where(given[2], -size, size)
             tail = jnp.where(size > 0.5, tail - jnp.sign(tail), tail)
             return given[0]._quantile(tail) - given[1]
 
-        fixed = lax.stop_gradient((self, x))
+        given = (self, x, jnp.asarray(upper))
+        fixed = lax.stop_gradient(given)
         zeros = jnp.zeros(jnp.broadcast_shapes(x.shape, self._shape, jnp.shape(upper)), self._dtype)
         size = first_float(lambda size: (excess(size, fixed) > 0) != upper, zeros, zeros + 1)
-        return log(size if self._discrete else implicit(excess, size, (self, x)))
+        return log(size if self._discrete else implicit(excess, size, given))
 
     def _log_prob(self, x: Array) -> Array:
         if self._density is None:

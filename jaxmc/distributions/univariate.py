@@ -82,9 +82,8 @@ class Univariate(Native):
             low, high = (as_integer(end) for end in ends)
             return first_integer(reached, low - 1, high)
         root = first_float(reached, *(end.astype(target.dtype) for end in ends))
-        return implicit(
-            lambda x, p: p[0]._log_tail_anywhere(x, upper) - p[1], root, (self, log_tail)
-        )
+        given = (self, upper, log_tail)
+        return implicit(lambda x, p: p[0]._log_tail_anywhere(x, p[1]) - p[2], root, given)
 
     def _bracket(self, log_tail: Array) -> tuple[Any, Any]:
         """Points on either side of both quantiles at this tail probability."""

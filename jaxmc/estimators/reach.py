@@ -38,7 +38,7 @@ def _probes(target: Native, proposal: Native, stream: Stream, n: int) -> list[tu
     probes, point = [], proposal._point
     count = max(16, min(max(256, n // 64), 2**14, batch_elements() // elements(point)))
     if isinstance(target, Box):
-        probes.append(target.spread(stream, count))
+        probes.append(target.spread(stream, count, point.shape))
     elif shapes_of(target._point) == shapes_of(point):
         probes.append((target._draw(stream, count), jnp.full(count, -jnp.log(count))))
     if isinstance(proposal, Univariate) and shapes_of(point) == () and not target._discrete:

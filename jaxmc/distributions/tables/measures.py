@@ -126,7 +126,7 @@ class DensityMeasure(Measure):
             return Doubts(
                 error=error,
                 noise=jnp.zeros_like(error),
-                hidden=jnp.where(cells.sliver, 0, hidden),
+                hidden=jnp.where(cells.sliver | (x[2] == x[1]), 0, hidden),
                 undefined=~functools.reduce(jnp.logical_and, list(raw[1:-1] < jnp.inf))
                 & cells.used,
                 divergent=jnp.where(decay <= 1e-3, edge, 0),
@@ -170,10 +170,13 @@ class CdfMeasure(Measure):
     def follow(self, cells: Cells, halves: Halves, log_unit: Array, safe: Array) -> Masses:
         x, t = self._places(cells, halves)
         fixed = lax.stop_gradient(self)(x)
-        usable = (fixed > 0) & (fixed < 1) & (x != geometry_of(cells, halves).anchor)
+        usable = (fixed > 0) & (fixed < 1)
         values = jnp.where(usable, self._moved(x, usable, cells, halves, safe), fixed)
         masses = self._differences(values, t, cells)
-        return masses._replace(log_unit=log_unit, cumulative=masses.cumulative * jnp.exp(-log_unit))
+        # A sliver that holds no atom stays empty, wherever its anchor goes.
+        empty = cells.sliver & (masses.cumulative[-1] < 8 * jnp.finfo(x.dtype).eps)
+        cumulative = jnp.where(empty, lax.stop_gradient(masses.cumulative), masses.cumulative)
+        return masses._replace(log_unit=log_unit, cumulative=cumulative * jnp.exp(-log_unit))
 
     @staticmethod
     def _places(cells: Cells, halves: Halves) -> tuple[Array, Array]:
@@ -237,6 +240,6 @@ def _hidden_height(logs: Array) -> Array:
     for left, here, right in zip(logs[:-2], logs[1:-1], logs[2:], strict=True):
         drops = [jnp.where(side > -jnp.inf, here - side, 0) for side in (left, right)]
         drop = jnp.where(jnp.maximum(left, right) > -jnp.inf, jnp.maximum(*drops), jnp.inf)
-        sharp = (here >= left) & (here >= right) & (here > -jnp.inf) & (drop > 1)
+        sharp = (here >= left) & (here >= right) & (here > -jnp.inf) & (drop > 4)
         bounds.append(jnp.where(sharp, here + 3 * drop, -jnp.inf))
     return functools.reduce(jnp.maximum, bounds)

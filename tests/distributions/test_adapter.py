@@ -1,0 +1,85 @@
+import distrax
+import flowjax.distributions as flowjax
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as numpyro
+import pytest
+from scipy import stats
+from tensorflow_probability.substrates.jax import distributions as tfp
+
+import jaxmc as mc
+from tests.support import KEY, LEAST_P, assert_gradient, assert_near, ks_p
+
+EXPONENTIALS = {
+    "numpyro": lambda: numpyro.Exponential(1.0),
+    "distrax": lambda: distrax.Gamma(1.0, 1.0),
+    "tfp": lambda: tfp.Exponential(1.0),
+    "flowjax": lambda: flowjax.Exponential(1.0),
+}
+NORMALS = {"numpyro": numpyro.Normal, "distrax": distrax.Normal, "tfp": tfp.Normal, "flowjax": flowjax.Normal}
+
+
+@pytest.mark.parametrize("library", EXPONENTIALS)
+def test_as_dist_target_and_proposal(library):
+    dist = EXPONENTIALS[library]()
+    assert_near(mc.expectation(jax.random.PRNGKey(0), jnp.square, dist, n=10**5), 2, 0.02)
+    # Half of these draws lie outside the support, where the library's own formula misleads.
+    assert_near(mc.importance(KEY, lambda x: x, dist, mc.StudentT(3), n=10**5), 1, 0.01)
+    assert_near(mc.self_normalized(KEY, lambda x: x, mc.Exponential(2), dist, n=10**5), 0.5, 0.01)
+    assert mc.log_weights(dist, mc.Normal(0, 1), [-1.0]) == -np.inf
+    with pytest.raises(TypeError, match="uniform_dim and from_uniform"):
+        mc.expectation(KEY, jnp.square, dist, n=100, method="sobol")
+
+
+@pytest.mark.parametrize("library", NORMALS)
+def test_derivatives(library):
+    def both(key, m):
+        dist = NORMALS[library](m, 1.0)
+        return mc.expectation(key, jnp.square, dist, n=10**4).value + mc.importance(key, lambda x: x, dist, mc.StudentT(4), n=10**4).value
+
+    assert_gradient(both, 0.5, 2, most_error=0.01)
+
+
+@pytest.mark.parametrize("family", [numpyro.Poisson, tfp.Poisson, lambda p: distrax.Bernoulli(probs=p)])
+def test_discrete_draws_get_the_score_function(family):
+    assert_gradient(lambda key, p: mc.expectation(key, lambda k: k, family(p), n=2000).value, 0.4, 1, 0.02)
+
+
+def test_unreachable_mass_of_a_foreign_target():
+    with pytest.raises(mc.MonteCarloError, match="outside the proposal's support"):
+        mc.self_normalized(KEY, jnp.square, tfp.Normal(0.0, 1.0), numpyro.Uniform(-1, 1), n=1000)
+
+
+def test_points_may_be_pytrees():
+    prior = tfp.JointDistributionNamed({"rate": tfp.Exponential(1.0), "shift": tfp.Normal(jnp.zeros(2), 1.0)}, batch_ndims=0, use_vectorized_map=True)
+
+    def log_posterior(p):
+        return prior.log_prob(p) - p["rate"] - jnp.sum((p["shift"] - 1) ** 2) / 2
+
+    estimate = mc.self_normalized(KEY, lambda p: p, log_posterior, prior, n=10**5)
+    assert_near(estimate, {"rate": 0.5, "shift": np.full(2, 0.5)}, 0.01)
+    draws = mc.rejection_sample(KEY, log_posterior, prior, n=1000, log_m=0)
+    assert draws.samples["shift"].shape == (1000, 2)
+
+
+@pytest.mark.parametrize("dist", [numpyro.Laplace(0.0, 1.0), tfp.Laplace(0.0, 1.0)])
+def test_inside_truncated_and_mixture(dist):
+    assert ks_p(mc.Truncated(dist, 1, 3).sample(KEY, 10**4), stats.truncexpon(2, 1).cdf) > LEAST_P
+    mixture = mc.Mixture([1, 1], [dist, mc.Normal(4, 1)])
+    assert_near(mc.expectation(KEY, lambda x: x, mixture, n=10**4), 2)
+
+
+def test_a_users_own_class_gets_the_users_kind_of_key():
+    seen = set()
+
+    class Doubled(mc.Distribution):
+        def sample(self, key, shape=()):
+            seen.add(key.dtype)
+            return 2 * jax.random.uniform(key, shape)
+
+    key = jax.random.key(0, impl="rbg")
+    assert_near(mc.expectation(key, lambda x: x, Doubled(), n=10**4), 1)
+    assert seen == {key.dtype}
+    with pytest.raises(TypeError, match="needs a log_prob"):
+        mc.importance(key, jnp.square, mc.Uniform(0, 1), Doubled(), n=100)

@@ -1,0 +1,206 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import special, stats
+
+import jaxmc as mc
+from tests.support import KEY, LEAST_P, assert_mean, chi2_p, ks_p
+
+N = 10**6
+# The grids hold each point at which an algorithm changes.
+CONTINUOUS = {
+    mc.Uniform: (lambda a, b: stats.uniform(a, b - a), [(-2, 5)]),
+    mc.Exponential: (lambda rate: stats.expon(scale=1 / rate), [(0.3,)]),
+    mc.Normal: (stats.norm, [(1, 3)]),
+    mc.Gamma: (
+        lambda a, rate: stats.gamma(a, scale=1 / rate),
+        [(0.1, 1), (0.999, 2), (1, 1), (1.001, 1), (2.5, 0.5), (100, 1), (1e6, 1e3)],
+    ),
+    mc.Beta: (stats.beta, [(0.5, 0.6), (0.1, 4), (1, 1), (2.5, 6), (1e6, 1e6), (3, 1e6)]),
+    mc.StudentT: (stats.t, [(0.5, 0, 1), (1, 0, 1), (4, 1, 2), (1e6, 0, 1)]),
+}
+DISCRETE = {
+    mc.Poisson: (stats.poisson, [(0.01,), (1,), (9.99,), (10,), (10.5,), (30,), (1e4,), (1e6,)]),
+    mc.Binomial: (
+        stats.binom,
+        [(1, 0.3), (19, 0.5), (20, 0.5), (21, 0.5), (100, 0.3), (100, 0.099), (100, 0.95)]
+        + [(1000, 0.01001), (1000, 0.7), (10**9, 2e-8), (10**9, 5e-9), (10**9, 0.5)],
+    ),
+}
+
+
+@pytest.mark.parametrize("family", [*CONTINUOUS, *DISCRETE])
+def test_draws_follow_scipy(family, dtype):
+    oracle, grid = (CONTINUOUS | DISCRETE)[family]
+    for seed, parameters in enumerate(grid):
+        draws = family(*parameters).sample(jax.random.key(seed), N)
+        assert draws.dtype == (jnp.int32 if family in DISCRETE else dtype)
+        exact = oracle(*parameters)
+        p = chi2_p(draws, exact) if family in DISCRETE else ks_p(draws[: N // 2], exact.cdf)
+        assert p > LEAST_P, parameters
+
+
+@pytest.mark.parametrize("family", [mc.Gamma, mc.Beta, mc.StudentT, *DISCRETE])
+def test_each_draw_may_have_its_own_parameters(family):
+    oracle, grid = (CONTINUOUS | DISCRETE)[family]
+    columns = np.tile(np.array(grid).T, N // len(grid))
+    draws = np.asarray(family(*columns).sample(KEY)).reshape(-1, len(grid))
+    for own, parameters in zip(draws.T, grid, strict=True):
+        exact = oracle(*parameters)
+        assert (chi2_p(own, exact) if family in DISCRETE else ks_p(own, exact.cdf)) > LEAST_P
+
+
+def test_the_checks_catch_a_planted_bias():
+    assert chi2_p(mc.Poisson(30.06).sample(KEY, N), stats.poisson(30)) < LEAST_P
+    assert ks_p(mc.Gamma(2.52).sample(KEY, N)[: N // 2], stats.gamma(2.5).cdf) < LEAST_P
+
+
+@pytest.mark.parametrize("family", [*CONTINUOUS, *DISCRETE])
+def test_log_prob_follows_scipy(family, x64):
+    oracle, grid = (CONTINUOUS | DISCRETE)[family]
+    for parameters in grid:
+        exact = oracle(*parameters)
+        x = np.append(exact.ppf(np.linspace(0.001, 0.999, 9)), [-3, 0, 0.5, 1, 7])
+        truth = exact.logpmf(x) if family in DISCRETE else exact.logpdf(x)
+        np.testing.assert_allclose(family(*parameters).log_prob(x), truth, rtol=1e-8, atol=2e-5 if max(parameters) > 1e5 else 1e-10)
+
+
+def test_log_prob_does_not_cancel_in_float32():
+    assert mc.Gamma(1e6, 1).log_prob(1.001e6) == pytest.approx(stats.gamma(1e6).logpdf(1.001e6), abs=1e-5)
+    k = 10**9 + 30_001
+    assert mc.Poisson(1e9).log_prob(k) == pytest.approx(stats.poisson(1e9).logpmf(k), abs=2e-5)
+
+
+def test_tiny_concentrations():
+    x = np.asarray(mc.Beta(1e-3, 1e-3).sample(KEY, N))
+    assert np.all((x > 0) & (x < 1))
+    assert_mean(x, 0.5)
+    shares = np.asarray(mc.Dirichlet([0.01] * 3).sample(KEY, N))
+    np.testing.assert_allclose(shares.sum(axis=1), 1, rtol=1e-6)
+    assert_mean(shares.max(axis=1) > 0.99, 0.912482)
+    assert_mean(mc.Gamma(1e-3, 1).sample(KEY, N) > 1e-20, stats.gamma(1e-3).sf(1e-20))
+
+
+@pytest.mark.parametrize(
+    ("dist", "mean", "variance"),
+    [
+        *((lambda r=rate: mc.Poisson(r), rate, rate) for rate in (1e6, 1e8, 1e9)),
+        (lambda: mc.Binomial(1e9, 0.5), 5e8, 2.5e8),
+        (lambda: mc.Binomial(1e9, 2e-8), 20, 20),
+        (lambda: mc.Binomial(2 * 10**9 + 1, 0.75), 1.5e9 + 0.75, 3.75e8),
+    ],
+)
+def test_large_counts_have_their_variance_and_their_last_digits(dist, mean, variance):
+    draws = np.asarray(dist().sample(KEY, N))
+    assert_mean(draws - mean, 0)
+    assert_mean((draws - mean) ** 2, variance)
+    assert_mean(draws % 2, 0.5)
+
+
+def test_degenerate_counts():
+    assert not mc.Poisson(0).sample(KEY, 100).any()
+    assert (mc.Binomial([5, 5, 0], [0, 1, 0.5]).sample(KEY, 100) == np.array([0, 5, 0])).all()
+    assert mc.Binomial(5, [0, 1]).log_prob(5).tolist() == [-np.inf, 0]
+
+
+@pytest.mark.parametrize(
+    ("family", "parameters"),
+    [
+        (mc.Uniform, (1.0, 1.0)),
+        (mc.Exponential, (0.0,)),
+        (mc.Normal, (np.nan, 1.0)),
+        (mc.Gamma, (-1.0, 1.0)),
+        (mc.Gamma, (np.nan, 1.0)),
+        (mc.Beta, (1.0, np.inf)),
+        (mc.StudentT, (0.0,)),
+        (mc.Poisson, (3e9,)),
+        (mc.Poisson, (np.nan,)),
+        (mc.Binomial, (2.5, 0.5)),
+        (mc.Binomial, (3e9, 0.5)),
+        (mc.Binomial, (50, np.nan)),
+        (mc.Dirichlet, ([1.0, 0.0],)),
+        (mc.MultivariateNormal, ([0.0, 0.0], [[1.0, 2.0], [2.0, 1.0]])),
+        (mc.MultivariateNormal, ([0.0, 0.0], [[1.0, 0.5], [0.0, 1.0]])),
+        (mc.Categorical, ([0.0, 0.0],)),
+        (mc.Categorical, ([-1.0, 2.0],)),
+        (mc.Categorical, ([np.nan, 2.0],)),
+    ],
+)
+def test_invalid_parameters(family, parameters):
+    with pytest.raises(mc.MonteCarloError, match=f"{family.__name__} needs"):
+        family(*parameters)
+    draws = np.asarray(jax.jit(lambda *p: family(*p).sample(KEY, 4))(*parameters))
+    assert np.all(draws == -1) if draws.dtype == np.int32 else np.isnan(draws).all()
+
+
+COV = np.array([[4.0, 1.2, 0.0], [1.2, 1.0, -0.3], [0.0, -0.3, 0.5]])
+LOC = np.array([1.0, -2.0, 0.0])
+
+
+@pytest.mark.parametrize("by_uniforms", [False, True])
+def test_multivariate_families(by_uniforms):
+    def draw(dist):
+        if by_uniforms:
+            return np.asarray(dist.from_uniform(np.random.default_rng(0).random((10**5, dist.uniform_dim))))
+        return np.asarray(dist.sample(KEY, 10**5))
+
+    def distances(x):
+        return np.einsum("ni,ij,nj->n", x - LOC, np.linalg.inv(COV), x - LOC)
+
+    normal, student = mc.MultivariateNormal(LOC, COV), mc.MultivariateStudentT(3.5, LOC, COV)
+    assert ks_p(distances(x := draw(normal)), stats.chi2(3).cdf) > LEAST_P
+    np.testing.assert_allclose(normal.log_prob(x[:9]), stats.multivariate_normal(LOC, COV).logpdf(x[:9]), rtol=1e-5)
+    assert ks_p(distances(x := draw(student)) / 3, stats.f(3, 3.5).cdf) > LEAST_P
+    np.testing.assert_allclose(student.log_prob(x[:9]), stats.multivariate_t(LOC, COV, 3.5).logpdf(x[:9]), rtol=1e-5)
+    dirichlet = mc.Dirichlet([0.5, 2, 4])
+    assert ks_p((x := draw(dirichlet))[:, 0], stats.beta(0.5, 6).cdf) > LEAST_P
+    point = np.array([0.125, 0.25, 0.625])
+    assert dirichlet.log_prob(point) == pytest.approx(stats.dirichlet([0.5, 2, 4]).logpdf(point), abs=1e-5)
+    assert dirichlet.log_prob(2 * point) == -np.inf
+
+
+def test_the_first_uniform_drives_the_principal_component():
+    values, vectors = np.linalg.eigh(COV)
+    step = mc.MultivariateNormal(LOC, COV).from_uniform([special.ndtr(1), 0.5, 0.5]) - LOC
+    np.testing.assert_allclose(abs(step), np.sqrt(values[-1]) * abs(vectors[:, -1]), atol=1e-5)
+
+
+def test_shapes_and_dtypes():
+    assert mc.Normal(jnp.zeros((2, 1)), [1, 2, 3]).sample(KEY, (5, 4)).shape == (5, 4, 2, 3)
+    assert mc.Gamma([1, 2]).sample(KEY, (0,)).shape == (0, 2)
+    assert mc.MultivariateNormal(np.zeros((4, 3)), COV).sample(KEY, 2).shape == (2, 4, 3)
+    assert mc.Normal(jnp.float16(0), 1).sample(KEY).dtype == jnp.float32
+    with jax.enable_x64():
+        assert mc.Gamma(np.float32(2), 1.0).sample(KEY).dtype == jnp.float32
+    with pytest.raises(ValueError, match=r"loc \(2,\) and scale \(3,\)"):
+        mc.Normal([0, 0], [1, 1, 1])
+    with pytest.raises(TypeError, match="scale must hold real numbers"):
+        mc.Normal(0, "wide")
+    with pytest.raises(ValueError, match="memory"):
+        mc.Normal(0, 1).sample(KEY, 10**12)
+
+
+def test_long_samples_are_made_of_independent_batches():
+    draws = np.asarray(mc.Normal(jnp.zeros(2), 1).sample(KEY, 10**6 + 1))
+    assert len(np.unique(draws.view(np.int64))) == len(draws)
+    assert ks_p(draws[-(10**5) :].ravel(), stats.norm.cdf) > LEAST_P
+
+
+@pytest.mark.parametrize(
+    ("of_draws", "at", "slope"),
+    [
+        (lambda a: mc.Gamma(a, 2.0).sample(KEY, 10**5), 2.5, 0.5),
+        (lambda a: jnp.log(mc.Gamma(a, 1.0).sample(KEY, 10**5)), 0.3, special.polygamma(1, 0.3)),
+        (lambda a: mc.Gamma(a, 2.0).sample(KEY, 10**5), 1e4, 0.5),
+        (lambda a: mc.Beta(a, 3.0).sample(KEY, 10**5), 0.5, 3 / 3.5**2),
+        (lambda a: mc.Dirichlet(jnp.array([a, 1, 2])).sample(KEY, 10**5)[:, 1], 2.0, -1 / 25),
+        (lambda df: mc.StudentT(df).sample(KEY, 10**5) ** 2, 10.0, -2 / 64),
+        (lambda df: mc.MultivariateStudentT(df, 0, np.eye(2)).sample(KEY, 10**5)[:, 0] ** 2, 10.0, -2 / 64),
+        (lambda s: mc.MultivariateNormal(0, s * COV).sample(KEY, 10**5)[:, 0] ** 2, 1.0, 4),
+        (lambda rate: mc.Exponential(rate).sample(KEY, 10**5), 2.0, -0.25),
+        (lambda t: mc.Uniform(0, t).sample(KEY, 10**5), 2.0, 0.5),
+    ],
+)
+def test_pathwise_derivatives_of_draws(of_draws, at, slope):
+    assert_mean(jax.jvp(of_draws, (at,), (1.0,))[1], slope, most_error=0.02 * abs(slope))

@@ -1,0 +1,66 @@
+"""Statistical assertions, with tolerances in standard errors."""
+
+import jax
+import numpy as np
+from scipy import stats
+
+KEY = jax.random.key(2024)
+LEAST_P = 1e-4
+
+
+def keys(count):
+    return jax.random.split(KEY, count)
+
+
+def assert_near(estimate, truth, most_error=np.inf):
+    """A trusted estimate within 4 standard errors of the truth, with an error small enough."""
+    assert np.all(estimate.ok), estimate
+    parts = (jax.tree.leaves(part) for part in (estimate.value, estimate.stderr, truth))
+    for value, error, exact in zip(*parts, strict=True):
+        assert np.all(abs(np.asarray(value, float) - exact) <= 4 * error), (estimate, truth)
+        assert np.all(error <= most_error), estimate
+
+
+def assert_mean(replicates, truth, most_error=np.inf):
+    """The mean of independent replicates lies within 4.5 standard errors of the truth."""
+    x = np.asarray(replicates, float)
+    error = x.std(axis=0, ddof=1) / np.sqrt(len(x))
+    assert np.all(abs(x.mean(axis=0) - truth) <= 4.5 * error + 2e-6 * abs(np.asarray(truth))), (
+        x.mean(axis=0),
+        error,
+        truth,
+    )
+    assert np.all(error <= most_error), error
+
+
+def assert_gradient(of_key_and_parameter, at, truth, most_error, replicates=32):
+    slopes = jax.vmap(jax.grad(of_key_and_parameter, argnums=1), (0, None))(keys(replicates), at)
+    assert_mean(slopes, truth, most_error)
+
+
+def ks_p(draws, cdf):
+    return stats.ks_1samp(np.asarray(draws, float), cdf, method="asymp").pvalue
+
+
+def chi2_p(draws, dist):
+    """χ² over up to 200 bins of a discrete SciPy distribution."""
+    edges = np.unique(dist.ppf(np.linspace(0, 1, 201)[1:-1].tolist() + [1e-4, 1 - 1e-4]))
+    edges = edges[dist.sf(edges) > 1e-5]
+    expected = np.diff(dist.cdf(edges), prepend=0, append=1) * len(draws)
+    seen = np.bincount(np.searchsorted(edges, np.asarray(draws)), minlength=len(expected))
+    return stats.chisquare(seen, expected).pvalue
+
+
+def covered(estimates, truth):
+    low, high = estimates.interval(0.95)
+    return np.asarray((low <= truth) & (truth <= high))
+
+
+def u_error(dist, cdf, dtype):
+    """The largest |F(quantile(u)) − u|, beyond what the floats next to the quantile allow."""
+    ends = np.geomspace(1e-7, 1e-2, 100)
+    u = np.concatenate([ends, np.linspace(0.01, 0.99, 3001), 1 - ends]).astype(dtype)
+    x = np.asarray(dist.quantile(u))
+    assert np.all(np.diff(x[np.argsort(u)]) >= 0)
+    below, above = (cdf(np.nextafter(x, end).astype(float)) for end in np.array([-np.inf, np.inf], dtype))
+    return np.maximum(below - u, u - above).max()
