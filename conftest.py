@@ -17,16 +17,21 @@ def _doctest_names(doctest_namespace):
     doctest_namespace.update(jax=jax, jnp=jnp, mc=jaxmc, key=jax.random.key(0))
 
 
+def _with_x64(enabled):
+    # The option is set globally, since host callbacks run on threads of their own.
+    jax.config.update("jax_enable_x64", enabled)
+    yield jnp.dtype("float64" if enabled else "float32")
+    jax.config.update("jax_enable_x64", False)
+
+
 @pytest.fixture
 def x64():
-    with jax.enable_x64():
-        yield
+    yield from _with_x64(True)
 
 
 @pytest.fixture(params=["float32", "float64"])
 def dtype(request):
-    with jax.enable_x64(request.param == "float64"):
-        yield jnp.dtype(request.param)
+    yield from _with_x64(request.param == "float64")
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -2,10 +2,15 @@
 
 import jax
 import numpy as np
+import pytest
 from scipy import stats
 
 KEY = jax.random.key(2024)
 LEAST_P = 1e-4
+
+
+def approx(expected, **tolerances):
+    return pytest.approx(float(expected), **tolerances)
 
 
 def keys(count):
@@ -62,5 +67,7 @@ def u_error(dist, cdf, dtype):
     u = np.concatenate([ends, np.linspace(0.01, 0.99, 3001), 1 - ends]).astype(dtype)
     x = np.asarray(dist.quantile(u))
     assert np.all(np.diff(x[np.argsort(u)]) >= 0)
-    below, above = (cdf(np.nextafter(x, end).astype(float)) for end in np.array([-np.inf, np.inf], dtype))
+    below, above = (
+        cdf(np.nextafter(x, end).astype(float)) for end in np.array([-np.inf, np.inf], dtype)
+    )
     return np.maximum(below - u, u - above).max()

@@ -29,10 +29,11 @@ def fit_proposal(
 ) -> StudentMixture:
     """A heavy-tailed proposal for a target: a mixture of Student distributions, fitted to it.
 
-    Each round draws from the mixture q and refits it by EM with the weights (p/q)^β, where β ≤ 1 is
-    as large as leaves an eighth of the draws effective. So it follows mass, not the mode, and needs
-    no gradient. A broad component keeps a twentieth of the weight. The fit has no derivative; an
-    estimate that uses it is differentiated at the fixed proposal, which is right.
+    Each round draws from the mixture q and refits it by EM with the weights (p/q)^β, where β is as
+    large as leaves an eighth of the draws effective, up to the β = 2 that minimises the weights'
+    variance. So it follows mass, not the mode, and needs no gradient. A broad component keeps a
+    twentieth of the weight. The fit has no derivative; an estimate that uses it is differentiated
+    at the fixed proposal, which is right.
 
     Args:
         key: A PRNG key. Use another for the estimate.
@@ -97,7 +98,7 @@ def _fit(key: Array, target: Native, start: Any, size: int, count: int) -> Stude
         points = unflatten(rows, model._point)
         logs = finite(target._log_density(points) - model._log_density(points)).astype(rows.dtype)
         alive = jnp.sum(logs > -jnp.inf)
-        weights, _ = temper(0, logs, jnp.minimum(size / 8, alive / 2))
+        weights, _ = temper(0, logs, jnp.minimum(size / 8, alive / 2), most=2)
         refitted = model.refit(rows, weights)
         # With no draw in the support, try wider and narrower by turns.
         factor = 4.0 ** (jnp.where(last.misses % 2, -1, 1) * jnp.minimum(last.misses + 1, 20))

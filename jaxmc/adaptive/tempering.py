@@ -30,8 +30,10 @@ def finite(logs: Array) -> Array:
     return jnp.where(logs < jnp.inf, logs, -jnp.inf)
 
 
-def temper(base: Any, logs: Array, wanted: Any, least: Any = _LEAST_POWER) -> tuple[Array, Array]:
-    """Weights ∝ exp(base + β logs), for the largest β in [least, 1] that keeps `wanted` draws."""
+def temper(
+    base: Any, logs: Array, wanted: Any, least: Any = _LEAST_POWER, most: float = 1
+) -> tuple[Array, Array]:
+    """Weights ∝ exp(base + β logs), for the largest β in [least, most] that keeps `wanted` draws."""
     logs = logs - jnp.maximum(logs.max(), jnp.finfo(logs.dtype).min)
 
     def halve(step: Array, bracket: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -41,7 +43,7 @@ def temper(base: Any, logs: Array, wanted: Any, least: Any = _LEAST_POWER) -> tu
         return jnp.where(enough, power, low), jnp.where(enough, high, power)
 
     one = jnp.ones((), logs.dtype)
-    power = lax.fori_loop(0, 10, halve, (jnp.maximum(least * one, _LEAST_POWER), one))[0]
+    power = lax.fori_loop(0, 10, halve, (jnp.maximum(least * one, _LEAST_POWER), most * one))[0]
     return weigh(base + power * logs)[0], power
 
 

@@ -61,7 +61,7 @@ def fit_vegas(
     """
     key, n, box = as_key(key), as_count("n", n, least=20 * _ROUNDS), _as_box("fit_vegas", low, high)
     program = integrand_program("f", f, box._point)
-    size = min(n // _ROUNDS, _largest_round(program, box))
+    size = _round_size(n, program, box)
     grid = _fit(key, program, box, size, min(n // size, 2 * _ROUNDS), thrifty=False)[0]
     grid._validate()
     return grid
@@ -104,7 +104,7 @@ def adaptive_integrate(
     if options.get("control") is not None:
         raise TypeError("adaptive_integrate takes no control.")
     program, dim = integrand_program("f", f, box._point), elements(box._point)
-    size = min(n // 2 // _ROUNDS, max(4096, 1536 * dim), _largest_round(program, box))
+    size = min(_round_size(n // 2, program, box), max(4096, 1536 * dim))
     rounds = min(n // 2 // size, 2 * _ROUNDS)
     grid, used, run_key = _fit(key, program, box, size, rounds, thrifty=True)
     # On the unit cube the bounds become ordinary parameters of the integrand.
@@ -122,8 +122,11 @@ def _as_box(user: str, low: ArrayLike, high: ArrayLike) -> Box:
     return box
 
 
-def _largest_round(f: Program, box: Box) -> int:
-    return max(256, 2 * batch_elements() // max(f.widest(), elements(box._point)))
+def _round_size(budget: int, f: Program, box: Box) -> int:
+    """A small budget goes to fewer rounds, since a round with few draws can lose a peak."""
+    dim = elements(box._point)
+    size = max(budget // _ROUNDS, min(budget // 4, 256 * dim))
+    return min(size, max(256 * dim, 2 * batch_elements() // max(f.widest(), dim)))
 
 
 @compiled()
@@ -156,7 +159,9 @@ def _fit(
         points = grid._draw(stream.fold(0).fold(last.number), size)
         logs, base = heights(points), -grid._log_density(points)
         kept = weigh(base + jnp.maximum(last.power, 1e-12) * logs)[1]
-        weights, power = temper(base, logs, jnp.maximum(kept / 2.5, size / 12), last.power)
+        # With too few effective draws chance would favour one peak, so the power may also fall.
+        wanted = jnp.maximum(kept / 2.5, max(size / 12, min(size / 2, 40 * len(grid.edges))))
+        weights, power = temper(base, logs, wanted, last.power * jnp.where(kept < wanted, 0.7, 1))
         return _Round(
             grid.refit(points, weights), power, last.number + 1, last.settled + (power == 1)
         )
@@ -187,7 +192,7 @@ def _first_grid(stream: Stream, box: Box, size: int) -> Grid:
     bins = (
         64 if size >= 4096 * dim or (dim == 1 and size >= 1024) else 32 if size >= 128 * dim else 16
     )
-    count = 1 if dim == 1 else max(1, min(6, size // (4 * bins * dim)))
+    count = 1 if dim == 1 else max(1, min(6, size // (2 * bins * dim)))
     tilts = stream.tails((count, dim, 1), dtype, normal.quantile)
     masses = jax.nn.softmax(
         (tilts - tilts.mean(axis=0)) * jnp.linspace(-1, 1, bins, dtype=dtype) / dim**0.5

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh
+from jax.sharding import AxisType, Mesh
 
 from jaxmc.core.compiled import is_traced
 
@@ -49,6 +49,9 @@ def as_shape(shape: Any) -> Shape:
 def as_mesh(mesh: Any) -> Mesh | None:
     if not isinstance(mesh, Mesh | None):
         raise TypeError(f"mesh must be a jax.sharding.Mesh, not {_kind(mesh)}.")
+    if mesh is not None and jax.sharding.get_abstract_mesh().empty:
+        # Results on explicit axes could not be differentiated outside `jax.set_mesh`.
+        return mesh.update(axis_types=(AxisType.Auto,) * len(mesh.axis_names))
     return mesh
 
 

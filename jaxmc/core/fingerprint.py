@@ -10,7 +10,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
 JAX_DIRECTORY = os.path.dirname(jax.__file__) + os.sep
-_JAXMC_DIRECTORY = os.path.dirname(os.path.dirname(__file__)) + os.sep
+JAXMC_DIRECTORY = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 # Derivative rules are new Python objects at every trace, so they are compared separately.
 _RULE_PARAMETERS = {"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees", "rule"}
@@ -53,7 +53,7 @@ class Fingerprint:
     def _parameters(self, eqn: Any) -> Hashable:
         if "call_jaxpr" in eqn.params and _RULE_PARAMETERS & eqn.params.keys():
             source = eqn.params["call_jaxpr"].jaxpr.debug_info.func_src_info
-            self.has_user_rules |= JAX_DIRECTORY not in source and _JAXMC_DIRECTORY not in source
+            self.has_user_rules |= JAX_DIRECTORY not in source and JAXMC_DIRECTORY not in source
         return tuple(
             (name, self._parameter(value))
             for name, value in eqn.params.items()

@@ -1,6 +1,6 @@
 """Exact cumulative sums without 64-bit types, for the millions of terms that float32 drops."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +8,16 @@ import jax.numpy as jnp
 from jaxmc.core.packing import take
 
 Array = jax.Array
+
+
+def high_product(a: Array, b: Any) -> Array:
+    """The upper word of the product of two uint32 words.
+
+    This is `lax.mulhi`, which JAX 0.10 cannot compile in a program for several devices.
+    """
+    with jax.enable_x64():
+        a, b, shift = (jnp.asarray(x, jnp.uint32).astype(jnp.uint64) for x in (a, b, 32))
+        return ((a * b) >> shift).astype(jnp.uint32)
 
 
 class Fixed(NamedTuple):

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Jaxpr, Literal, jaxprs_in_params
 
-from jaxmc.core.fingerprint import JAX_DIRECTORY
+from jaxmc.core.fingerprint import JAX_DIRECTORY, JAXMC_DIRECTORY
 
 # Marks on a value, beside the numbers of the parameter leaves and the breaks that it depends on.
 DRAW = "draw"  # It moves when the point moves.
@@ -191,10 +191,12 @@ def _vouched(eqn: Any, bodies: list[Jaxpr]) -> str | None:
 def _broken(marks: Marks, eqn: Any, is_jump: bool) -> Marks:
     if _RANDOM not in marks:
         return marks
-    name = eqn.params.get("name", eqn.primitive.name)
+    name = eqn.primitive.name
+    if name in ("jit", "custom_jvp_call"):
+        name = next(iter(jaxprs_in_params(eqn.params))).debug_info.func_name
     operation = f"{_OPERATIONS[name]} ({name})" if name in _OPERATIONS else name
     for frame in _frames(eqn):
-        if not frame.file_name.startswith(JAX_DIRECTORY):
+        if not frame.file_name.startswith((JAX_DIRECTORY, JAXMC_DIRECTORY)):
             operation += f" at {os.path.basename(frame.file_name)}:{frame.line_num}"
             break
     return marks | {Break(is_jump, operation, _movers(marks))}

@@ -101,6 +101,8 @@ class _Code:
         for var, arg in zip(jaxpr.invars, args, strict=True):
             known[var] = arg if arg.dtype == var.aval.dtype else arg.astype(var.aval.dtype)
 
+        mesh = jax.sharding.get_abstract_mesh()  # Inside shard_map it is not the one traced under.
+
         def read(atom: Any) -> Any:
             return atom.val if isinstance(atom, Literal) else known[atom]
 
@@ -108,7 +110,7 @@ class _Code:
             inputs = [next(supply) if _is_free_number(eqn, v) else read(v) for v in eqn.invars]
             names = source_info_util.current_name_stack() + eqn.source_info.name_stack
             origin = source_info_util.user_context(eqn.source_info.traceback, name_stack=names)
-            with origin, eqn.ctx.manager:
+            with origin, eqn.ctx.manager, jax.sharding.use_abstract_mesh(mesh):
                 out = eqn.primitive.bind(*inputs, **eqn.primitive.get_bind_params(eqn.params))
             outputs = out if eqn.primitive.multiple_results else [out]
             known.update(zip(eqn.outvars, outputs, strict=True))

@@ -12,7 +12,7 @@ from jax import lax
 
 from jaxmc.core.arguments import Array, Shape
 from jaxmc.core.compiled import stored
-from jaxmc.core.fixed_point import Fixed
+from jaxmc.core.fixed_point import Fixed, high_product
 from jaxmc.core.packing import take
 from jaxmc.core.search import last_index
 from jaxmc.points.stream import Stream
@@ -78,9 +78,9 @@ def draw(table: AliasTable, stream: Stream, shape: Shape) -> Array:
 
     def choose() -> Array:
         # Times the class count, a 64-bit uniform gives the slot; its fraction is the coin.
-        inner = lax.mulhi(low, classes)
+        inner = high_product(low, classes)
         fraction = high * classes + inner
-        slot = (lax.mulhi(high, classes) + (fraction < inner)).astype(jnp.int32)
+        slot = (high_product(high, classes) + (fraction < inner)).astype(jnp.int32)
         coin = (fraction.astype(dtype) + (low * classes).astype(dtype) * 2.0**-32) * 2.0**-32
         entry = slot + size * jnp.arange(table.keep.size // size, dtype=jnp.int32).reshape(batch)
         keep, alias = take(table.keep.ravel(), entry), take(table.alias.ravel(), entry)

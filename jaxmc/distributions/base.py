@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Self
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, PartitionSpec
 from jax.typing import ArrayLike
 
 from jaxmc.core.arguments import (
@@ -82,7 +82,7 @@ class Native(Distribution):
     def sample(self, key: Array, shape: Any = (), *, mesh: Mesh | None = None) -> Any:
         """Independent draws, with `shape` in front of the axes of a point.
 
-        With a `mesh` the same draws come back with their first axis split over its devices.
+        With a `mesh` each device draws and keeps its own share of the first axis.
         """
         shape, mesh = as_shape(shape), as_mesh(mesh)
         if mesh and (not shape or shape[0] % mesh.size):
@@ -277,11 +277,18 @@ def _uniform(key: Array, shape: Shape, dtype: Any) -> Array:
 
 @compiled("shape", "mesh")
 def _sample(dist: Native, key: Array, shape: Shape, mesh: Mesh | None) -> tuple[Any, Array]:
-    status, n = dist._status(), math.prod(shape)
-    draws = dist._draw_all(Stream(key), max(n, 1), status == 0)
-    draws = unflatten_leading(jax.tree.map(lambda leaf: leaf[:n], draws), shape)
-    if mesh:
-        sharding = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
-        automatic = all(kind == jax.sharding.AxisType.Auto for kind in mesh.axis_types)
-        draws = (lax.with_sharding_constraint if automatic else jax.reshard)(draws, sharding)
-    return draws, status
+    def draw(dist: Native, stream: Stream, shape: Shape) -> Any:
+        n = math.prod(shape)
+        draws = dist._draw_all(stream, max(n, 1), _status(dist) == 0)
+        return unflatten_leading(jax.tree.map(lambda leaf: leaf[:n], draws), shape)
+
+    if mesh is None:
+        return draw(dist, Stream(key), shape), _status(dist)
+
+    def share(dist: Native, stream: Stream) -> Any:
+        own = stream.fold(lax.axis_index(mesh.axis_names))
+        return draw(dist, own, (shape[0] // mesh.size, *shape[1:]))
+
+    whole, split = PartitionSpec(), PartitionSpec(mesh.axis_names)
+    sharded = jax.shard_map(share, mesh=mesh, in_specs=whole, out_specs=split, check_vma=False)
+    return sharded(dist, Stream(key)), _status(dist)

@@ -109,7 +109,7 @@ class Univariate(Native):
 
     def _probability(self, x: Array, upper: bool) -> Array:
         tail = self._log_tail_anywhere if self._discrete else smooth(self._log_tail_anywhere)
-        return jnp.exp(tail(x, upper))
+        return smooth(_exp_to_the_last_place)(tail(x, upper))
 
     def _from_below(self, u: Array) -> Array:
         return self._at_level(u, upper=False)
@@ -155,6 +155,10 @@ class Univariate(Native):
         (levels,) = as_floats(self._dtype, u=u)
         common_shape(u=levels.shape, **{"a point": self._shape})
         return levels
+
+
+def _exp_to_the_last_place(log_tail: Array) -> Array:
+    return jnp.where(log_tail > -0.5, 1 + jnp.expm1(log_tail), jnp.exp(log_tail))
 
 
 def as_integer(x: Array) -> Array:

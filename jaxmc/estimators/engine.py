@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
@@ -71,8 +72,7 @@ def estimate(
     arguments = (key, problem, control_mean, rtol, atol, plan)
     if plan.progress:
         with progress.interruptible():
-            result = _estimate(*arguments)
-            progress.wait(result.status)
+            result = jax.block_until_ready(_estimate(*arguments))
     else:
         result = _estimate(*arguments)
     report(result.status)

@@ -1,7 +1,9 @@
 """The progress bar, and Ctrl-C for a run that shows one."""
 
 import contextlib
+import select
 import signal
+import socket
 import threading
 import time
 from collections.abc import Iterator
@@ -21,8 +23,13 @@ class _Display:
     """The host's side. Compiled code is reused between runs, so it talks to one shared display."""
 
     bar: Any = None
-    interrupted = False
+    signals: socket.socket | None = None
     last = (0, 0.0)
+
+    def interrupted(self) -> bool:
+        if self.signals is None or not select.select([self.signals], [], [], 0)[0]:
+            return False
+        return signal.SIGINT in self.signals.recv(4096, socket.MSG_PEEK)
 
     def update(self, counts: Any, done: Any, finished: Any, value: Any, error: Any) -> np.int32:
         from tqdm.auto import tqdm
@@ -34,7 +41,7 @@ class _Display:
         self.bar.update(draws * done // batches - self.bar.n)
         pace = (done - self.last[0]) / max(now - self.last[1], 1e-6)
         self.last = (done, now)
-        if finished or self.interrupted:
+        if finished or self.interrupted():
             self.bar.close()
             return np.int32(0)
         return np.int32(min(done + max(1, pace * _SECONDS_BETWEEN_UPDATES), batches))
@@ -65,17 +72,18 @@ def interruptible() -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    previous = signal.signal(signal.SIGINT, lambda *_: setattr(_display, "interrupted", True))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, previous)
-        interrupted, _display.interrupted = _display.interrupted, False
+    # The main thread is blocked in compiled code, where no Python handler runs, but the signal
+    # still writes to the wakeup socket. The handler only keeps an exception out of the callback.
+    reader, writer = socket.socketpair()
+    with reader, writer:
+        writer.setblocking(False)
+        handler = signal.signal(signal.SIGINT, lambda *_: None)
+        wakeup, _display.signals = signal.set_wakeup_fd(writer.fileno()), reader
+        try:
+            yield
+        finally:
+            interrupted, _display.signals = _display.interrupted(), None
+            signal.set_wakeup_fd(wakeup)
+            signal.signal(signal.SIGINT, handler)
     if interrupted:
         raise KeyboardInterrupt
-
-
-def wait(status: Array) -> None:
-    """Wait in Python, where a signal handler can run."""
-    while not isinstance(status, jax.core.Tracer) and not status.is_ready():
-        time.sleep(0.01)

@@ -67,4 +67,6 @@ def test_jumps_that_cannot_bias_a_derivative_pass():
     assert not moves_a_jump(lambda t, x: jnp.where(t > 0, x, -x))
     assert not moves_a_jump(lambda t, x: (t * x > 0, t * x)[1])
     assert not moves_a_jump(lambda t, x: x > lax.stop_gradient(t))
-    assert not moves_a_jump(lambda t, x: stats.gamma.logpdf(x, t, scale=t) + stats.beta.logpdf(x, t, t))
+    assert not moves_a_jump(
+        lambda t, x: stats.gamma.logpdf(x, t, scale=t) + stats.beta.logpdf(x, t, t)
+    )

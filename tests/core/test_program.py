@@ -4,11 +4,10 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
 
 import jaxmc as mc
 from jaxmc.core.program import Program
-from tests.support import KEY, assert_near, keys
+from tests.support import KEY, approx, assert_near, keys
 
 SCALAR = jax.ShapeDtypeStruct((), jnp.float32)
 RATE = 1.0
@@ -78,4 +77,4 @@ def test_closures_over_traced_floats_integers_and_keys():
         return mc.integrate(KEY, f, 0, 1, n=10**5).value
 
     for index, key in zip((2, 3), keys(2), strict=True):
-        assert jax.grad(value)(1.0, index, key) == pytest.approx(index / 2, abs=4 * index * 1e-3)
+        assert jax.grad(value)(1.0, index, key) == approx(index / 2, abs=4 * index * 1e-3)

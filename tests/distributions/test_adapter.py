@@ -17,7 +17,12 @@ EXPONENTIALS = {
     "tfp": lambda: tfp.Exponential(1.0),
     "flowjax": lambda: flowjax.Exponential(1.0),
 }
-NORMALS = {"numpyro": numpyro.Normal, "distrax": distrax.Normal, "tfp": tfp.Normal, "flowjax": flowjax.Normal}
+NORMALS = {
+    "numpyro": numpyro.Normal,
+    "distrax": distrax.Normal,
+    "tfp": tfp.Normal,
+    "flowjax": flowjax.Normal,
+}
 
 
 @pytest.mark.parametrize("library", EXPONENTIALS)
@@ -36,14 +41,21 @@ def test_as_dist_target_and_proposal(library):
 def test_derivatives(library):
     def both(key, m):
         dist = NORMALS[library](m, 1.0)
-        return mc.expectation(key, jnp.square, dist, n=10**4).value + mc.importance(key, lambda x: x, dist, mc.StudentT(4), n=10**4).value
+        return (
+            mc.expectation(key, jnp.square, dist, n=10**4).value
+            + mc.importance(key, lambda x: x, dist, mc.StudentT(4), n=10**4).value
+        )
 
     assert_gradient(both, 0.5, 2, most_error=0.01)
 
 
-@pytest.mark.parametrize("family", [numpyro.Poisson, tfp.Poisson, lambda p: distrax.Bernoulli(probs=p)])
+@pytest.mark.parametrize(
+    "family", [numpyro.Poisson, tfp.Poisson, lambda p: distrax.Bernoulli(probs=p)]
+)
 def test_discrete_draws_get_the_score_function(family):
-    assert_gradient(lambda key, p: mc.expectation(key, lambda k: k, family(p), n=2000).value, 0.4, 1, 0.02)
+    assert_gradient(
+        lambda key, p: mc.expectation(key, lambda k: k, family(p), n=2000).value, 0.4, 1, 0.02
+    )
 
 
 def test_unreachable_mass_of_a_foreign_target():
@@ -52,7 +64,11 @@ def test_unreachable_mass_of_a_foreign_target():
 
 
 def test_points_may_be_pytrees():
-    prior = tfp.JointDistributionNamed({"rate": tfp.Exponential(1.0), "shift": tfp.Normal(jnp.zeros(2), 1.0)}, batch_ndims=0, use_vectorized_map=True)
+    prior = tfp.JointDistributionNamed(
+        {"rate": tfp.Exponential(1.0), "shift": tfp.Normal(jnp.zeros(2), 1.0)},
+        batch_ndims=0,
+        use_vectorized_map=True,
+    )
 
     def log_posterior(p):
         return prior.log_prob(p) - p["rate"] - jnp.sum((p["shift"] - 1) ** 2) / 2

@@ -21,7 +21,9 @@ def implied(dist):
 @given(st.lists(st.sampled_from([0, 0, 1e-9, 0.1, 1, 1, 1, 2, 3, 1e4]), min_size=9, max_size=9))
 def test_the_table_holds_the_probabilities(weights):
     assume(sum(weights) > 0)
-    np.testing.assert_allclose(implied(mc.Categorical(weights)), np.divide(weights, sum(weights)), rtol=1e-5)
+    np.testing.assert_allclose(
+        implied(mc.Categorical(weights)), np.divide(weights, sum(weights)), rtol=1e-5
+    )
 
 
 def test_ten_million_classes():

@@ -7,7 +7,7 @@ import pytest
 from scipy import stats
 
 import jaxmc as mc
-from tests.support import KEY, LEAST_P, assert_gradient, assert_mean, assert_near, ks_p
+from tests.support import KEY, LEAST_P, approx, assert_gradient, assert_mean, assert_near, ks_p
 
 
 @pytest.mark.parametrize(
@@ -109,10 +109,14 @@ def test_from_quantile():
 
     dist = pareto(3.0, isf=lambda v: v ** (-1 / 3))
     assert ks_p(dist.sample(KEY, 10**5), stats.pareto(3).cdf) > LEAST_P
-    assert dist.isf(1e-12) == pytest.approx(1e4, rel=1e-5)
-    np.testing.assert_allclose(dist.sf([0.5, 1.1, 100]), stats.pareto(3).sf([0.5, 1.1, 100]), rtol=1e-4)
+    assert dist.isf(1e-12) == approx(1e4, rel=1e-5)
+    np.testing.assert_allclose(
+        dist.sf([0.5, 1.1, 100]), stats.pareto(3).sf([0.5, 1.1, 100]), rtol=1e-4
+    )
     assert pareto(jnp.array([3.0, 4.0])).sample(KEY, 5).shape == (5, 2)
-    assert_gradient(lambda key, a: mc.expectation(key, jnp.log, pareto(a), n=10**4).value, 3.0, -1 / 9, 1e-3)
+    assert_gradient(
+        lambda key, a: mc.expectation(key, jnp.log, pareto(a), n=10**4).value, 3.0, -1 / 9, 1e-3
+    )
     with pytest.raises(TypeError, match="log_prob"):
         mc.importance(KEY, jnp.log, mc.Exponential(1), dist, n=100)
     with pytest.raises(mc.MonteCarloError, match="never decreases"):

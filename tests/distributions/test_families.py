@@ -5,7 +5,7 @@ import pytest
 from scipy import special, stats
 
 import jaxmc as mc
-from tests.support import KEY, LEAST_P, assert_mean, chi2_p, ks_p
+from tests.support import KEY, LEAST_P, approx, assert_mean, chi2_p, ks_p
 
 N = 10**6
 # The grids hold each point at which an algorithm changes.
@@ -63,13 +63,18 @@ def test_log_prob_follows_scipy(family, x64):
         exact = oracle(*parameters)
         x = np.append(exact.ppf(np.linspace(0.001, 0.999, 9)), [-3, 0, 0.5, 1, 7])
         truth = exact.logpmf(x) if family in DISCRETE else exact.logpdf(x)
-        np.testing.assert_allclose(family(*parameters).log_prob(x), truth, rtol=1e-8, atol=2e-5 if max(parameters) > 1e5 else 1e-10)
+        np.testing.assert_allclose(
+            family(*parameters).log_prob(x),
+            truth,
+            rtol=1e-8,
+            atol=2e-5 if max(parameters) > 1e5 else 1e-10,
+        )
 
 
 def test_log_prob_does_not_cancel_in_float32():
-    assert mc.Gamma(1e6, 1).log_prob(1.001e6) == pytest.approx(stats.gamma(1e6).logpdf(1.001e6), abs=1e-5)
+    assert mc.Gamma(1e6, 1).log_prob(1.001e6) == approx(stats.gamma(1e6).logpdf(1.001e6), abs=1e-5)
     k = 10**9 + 30_001
-    assert mc.Poisson(1e9).log_prob(k) == pytest.approx(stats.poisson(1e9).logpmf(k), abs=2e-5)
+    assert mc.Poisson(1e9).log_prob(k) == approx(stats.poisson(1e9).logpmf(k), abs=2e-5)
 
 
 def test_tiny_concentrations():
@@ -142,7 +147,9 @@ LOC = np.array([1.0, -2.0, 0.0])
 def test_multivariate_families(by_uniforms):
     def draw(dist):
         if by_uniforms:
-            return np.asarray(dist.from_uniform(np.random.default_rng(0).random((10**5, dist.uniform_dim))))
+            return np.asarray(
+                dist.from_uniform(np.random.default_rng(0).random((10**5, dist.uniform_dim)))
+            )
         return np.asarray(dist.sample(KEY, 10**5))
 
     def distances(x):
@@ -150,13 +157,17 @@ def test_multivariate_families(by_uniforms):
 
     normal, student = mc.MultivariateNormal(LOC, COV), mc.MultivariateStudentT(3.5, LOC, COV)
     assert ks_p(distances(x := draw(normal)), stats.chi2(3).cdf) > LEAST_P
-    np.testing.assert_allclose(normal.log_prob(x[:9]), stats.multivariate_normal(LOC, COV).logpdf(x[:9]), rtol=1e-5)
+    np.testing.assert_allclose(
+        normal.log_prob(x[:9]), stats.multivariate_normal(LOC, COV).logpdf(x[:9]), rtol=1e-5
+    )
     assert ks_p(distances(x := draw(student)) / 3, stats.f(3, 3.5).cdf) > LEAST_P
-    np.testing.assert_allclose(student.log_prob(x[:9]), stats.multivariate_t(LOC, COV, 3.5).logpdf(x[:9]), rtol=1e-5)
+    np.testing.assert_allclose(
+        student.log_prob(x[:9]), stats.multivariate_t(LOC, COV, 3.5).logpdf(x[:9]), rtol=1e-5
+    )
     dirichlet = mc.Dirichlet([0.5, 2, 4])
     assert ks_p((x := draw(dirichlet))[:, 0], stats.beta(0.5, 6).cdf) > LEAST_P
     point = np.array([0.125, 0.25, 0.625])
-    assert dirichlet.log_prob(point) == pytest.approx(stats.dirichlet([0.5, 2, 4]).logpdf(point), abs=1e-5)
+    assert dirichlet.log_prob(point) == approx(stats.dirichlet([0.5, 2, 4]).logpdf(point), abs=1e-5)
     assert dirichlet.log_prob(2 * point) == -np.inf
 
 
@@ -196,7 +207,11 @@ def test_long_samples_are_made_of_independent_batches():
         (lambda a: mc.Beta(a, 3.0).sample(KEY, 10**5), 0.5, 3 / 3.5**2),
         (lambda a: mc.Dirichlet(jnp.array([a, 1, 2])).sample(KEY, 10**5)[:, 1], 2.0, -1 / 25),
         (lambda df: mc.StudentT(df).sample(KEY, 10**5) ** 2, 10.0, -2 / 64),
-        (lambda df: mc.MultivariateStudentT(df, 0, np.eye(2)).sample(KEY, 10**5)[:, 0] ** 2, 10.0, -2 / 64),
+        (
+            lambda df: mc.MultivariateStudentT(df, 0, np.eye(2)).sample(KEY, 10**5)[:, 0] ** 2,
+            10.0,
+            -2 / 64,
+        ),
         (lambda s: mc.MultivariateNormal(0, s * COV).sample(KEY, 10**5)[:, 0] ** 2, 1.0, 4),
         (lambda rate: mc.Exponential(rate).sample(KEY, 10**5), 2.0, -0.25),
         (lambda t: mc.Uniform(0, t).sample(KEY, 10**5), 2.0, 0.5),

@@ -24,7 +24,6 @@ FAMILIES = {
     "semicircular": (), "skewnorm": (4,), "t": (2.7,), "trapezoid": (0.2, 0.8), "triang": (0.16,),
     "truncnorm": (-1, 2.7), "uniform": (), "wald": (), "weibull_max": (2.9,), "weibull_min": (0.8,),
 }  # fmt: skip
-FLAGGED = {"float32": set(), "float64": set()}
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -48,4 +47,4 @@ def test_no_family_is_silently_wrong(dtype):
             assert u_error(table, dist.cdf, dtype) <= tolerance, name
         else:
             flagged.add(name)
-    assert flagged <= FLAGGED[dtype.name]
+    assert not flagged

@@ -6,7 +6,7 @@ from jax.scipy.stats import norm
 from scipy import special, stats
 
 import jaxmc as mc
-from tests.support import KEY, LEAST_P, assert_gradient, assert_near, ks_p, u_error
+from tests.support import KEY, LEAST_P, approx, assert_gradient, assert_near, ks_p, u_error
 
 INF = np.inf
 
@@ -17,9 +17,16 @@ def tolerance(dtype):
 
 def two_normals(weight, loc, scale):
     def log_density(x):
-        return jnp.logaddexp(jnp.log(1 - weight) + norm.logpdf(x), jnp.log(weight) + norm.logpdf(x, loc, scale))
+        return jnp.logaddexp(
+            jnp.log(1 - weight) + norm.logpdf(x), jnp.log(weight) + norm.logpdf(x, loc, scale)
+        )
 
-    return log_density, -INF, INF, lambda x: (1 - weight) * special.ndtr(x) + weight * special.ndtr((x - loc) / scale)
+    return (
+        log_density,
+        -INF,
+        INF,
+        lambda x: (1 - weight) * special.ndtr(x) + weight * special.ndtr((x - loc) / scale),
+    )
 
 
 def gamma(a):
@@ -51,8 +58,12 @@ CASES = {
     "many jumps": [steps(np.arange(33) / 32, 1 + np.arange(32) % 5)],
     "poles": [gamma(0.5), gamma(0.2), gamma(40.0)],
     "heavy tails": [student(1.0), student(0.5)],
-    "lognormal": [(lambda x: -jnp.log(x) ** 2 / 50 - jnp.log(x), 0, INF, stats.lognorm(5).cdf)],
-    "modes": [two_normals(0.5, 20.0, 1.0), two_normals(0.5, 100.0, 1.0), two_normals(0.01, -700.0, 5.0)],
+    "lognormal": [(lambda x: -(jnp.log(x) ** 2) / 50 - jnp.log(x), 0, INF, stats.lognorm(5).cdf)],
+    "modes": [
+        two_normals(0.5, 20.0, 1.0),
+        two_normals(0.5, 100.0, 1.0),
+        two_normals(0.01, -700.0, 5.0),
+    ],
     "modes that underflow": [
         (lambda x: jnp.log(norm.pdf(x) + norm.pdf(x, 100)), *two_normals(0.5, 100.0, 1.0)[1:])
     ],
@@ -86,7 +97,10 @@ def test_what_float32_cannot_resolve_is_right_or_flagged(kind, dtype):
 
 def test_breakpoints_show_spikes_and_inner_poles(x64):
     log_density, low, high, cdf = two_normals(0.1, 1.2345, 1e-4)
-    assert u_error(mc.from_log_density(log_density, low, high, breakpoints=[1.2345]), cdf, float) < 1e-10
+    assert (
+        u_error(mc.from_log_density(log_density, low, high, breakpoints=[1.2345]), cdf, float)
+        < 1e-10
+    )
     pole = mc.from_log_density(lambda x: -0.5 * jnp.log(abs(x - 2)), 1, 3, breakpoints=(2,))
     assert u_error(pole, lambda x: (1 + np.sign(x - 2) * np.sqrt(abs(x - 2))) / 2, float) < 1e-10
 
@@ -123,8 +137,8 @@ def test_a_table_is_a_whole_distribution():
     np.testing.assert_allclose(table.log_prob(x), exact.logpdf(x), rtol=1e-5)
     np.testing.assert_allclose(table.cdf(x), exact.cdf(x), atol=1e-6)
     np.testing.assert_allclose(table.sf(x), exact.sf(x), rtol=5e-3)
-    assert exact.sf(table.isf(2.0**-32)) == pytest.approx(2.0**-32, rel=0.01)
-    assert table.log_normalizer == pytest.approx(np.log(2), abs=1e-6)
+    assert exact.sf(table.isf(2.0**-32)) == approx(2.0**-32, rel=0.01)
+    assert table.log_normalizer == approx(np.log(2), abs=1e-6)
     assert ks_p(table.sample(KEY, 10**6), exact.cdf) > LEAST_P
     assert_near(mc.expectation(KEY, lambda x: x, table, n=2**16, method="sobol"), 3, 1e-3)
     with pytest.raises(ValueError, match="u_tol must be"):
@@ -136,7 +150,7 @@ def test_a_table_is_a_whole_distribution():
 def test_from_cdf(dtype):
     table = mc.from_cdf(lambda x: 0.5 * (norm.cdf(x) + norm.cdf(x, 40, 0.125)), -INF, INF)
     assert u_error(table, two_normals(0.5, 40, 0.125)[3], dtype) <= tolerance(dtype)
-    assert table.log_prob(0.0) == pytest.approx(np.log(0.5) + stats.norm.logpdf(0), rel=1e-5)
+    assert table.log_prob(0.0) == approx(np.log(0.5) + stats.norm.logpdf(0), rel=1e-5)
 
 
 def test_from_cdf_atoms_truncation_derivative_and_faults():
@@ -162,7 +176,11 @@ def test_planck_mean_and_derivative_at_every_scale():
     @jax.jit
     @jax.value_and_grad
     def mean(t):
-        return mc.from_log_density(lambda x: jnp.log(x**3 / jnp.expm1(x / t)), 0, INF).quantile(MIDPOINTS).mean()
+        return (
+            mc.from_log_density(lambda x: jnp.log(x**3 / jnp.expm1(x / t)), 0, INF)
+            .quantile(MIDPOINTS)
+            .mean()
+        )
 
     for t in (0.01, 1.0, 100.0):
         np.testing.assert_allclose(mean(t), [3.832229496 * t, 3.832229496], rtol=5e-5)
@@ -176,7 +194,9 @@ def test_line_shape_derivatives(dtype):
 
     def mean(mass, width):
         def log_density(x):
-            return jnp.log(width / (2 * np.pi) / ((x - mass) ** 2 + width**2 / 4) + 0.2 * jnp.exp(-x / 5))
+            return jnp.log(
+                width / (2 * np.pi) / ((x - mass) ** 2 + width**2 / 4) + 0.2 * jnp.exp(-x / 5)
+            )
 
         return mc.from_log_density(log_density, 0, 10).quantile(MIDPOINTS).mean()
 
@@ -191,7 +211,11 @@ def test_derivatives_in_bounds_and_of_the_normalizer():
 
     def exact(scale, low, high):
         below, mass = norm.cdf(low / scale), norm.cdf(high / scale) - norm.cdf(low / scale)
-        parts = scale * norm.ppf(below + 0.3 * mass), jnp.log(scale * mass), (norm.cdf(0.5 / scale) - below) / mass
+        parts = (
+            scale * norm.ppf(below + 0.3 * mass),
+            jnp.log(scale * mass),
+            (norm.cdf(0.5 / scale) - below) / mass,
+        )
         return jnp.stack(parts)
 
     ours, truth = (jax.jit(jax.jacrev(f, (0, 1, 2))) for f in (both, exact))
@@ -203,7 +227,7 @@ def test_second_derivative():
     def quantile(rate):
         return mc.from_log_density(lambda x: -rate * x, 0, INF).quantile(0.5)
 
-    assert jax.hessian(quantile)(2.0) == pytest.approx(2 * np.log(2) / 8, rel=2e-3)
+    assert jax.hessian(quantile)(2.0) == approx(2 * np.log(2) / 8, rel=2e-3)
 
 
 def test_a_moving_jump_is_refused_unless_it_is_a_breakpoint():
@@ -213,7 +237,7 @@ def test_a_moving_jump_is_refused_unless_it_is_a_breakpoint():
 
         return mc.from_log_density(step, 0, 1, breakpoints=[t] if named else ()).log_normalizer
 
-    assert jax.grad(log_mass)(0.5, True) == pytest.approx(-1, rel=1e-4)
+    assert jax.grad(log_mass)(0.5, True) == approx(-1, rel=1e-4)
     with pytest.raises(ValueError, match="breakpoints"):
         jax.grad(log_mass)(0.5, False)
 

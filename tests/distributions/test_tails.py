@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import jaxmc as mc
+from tests.support import approx
 
 mp.mp.dps = 60
 LEVELS = np.array([1e-30, 1e-9, 1e-3, 0.2, 0.5])
@@ -59,17 +60,23 @@ def test_both_tails_and_their_inverses(family, dtype):
             for level, x, found in zip(LEVELS, points, np.asarray(tail(points)), strict=True):
                 if 0 < x < 100 * info.tiny or (family is mc.Beta and x > 1 - 32 * info.eps):
                     continue  # The quantile is not a float.
-                assert found == pytest.approx(float(exact(float(x), *parameters)[side]), rel=rtol, abs=0)
-                around = [float(exact(float(x) * (1 + s * 8 * float(info.eps)), *parameters)[side]) for s in (-1, 1)]
-                assert min(around) * (1 - rtol) <= level <= max(around) * (1 + rtol), (parameters, level)
+                assert found == approx(float(exact(float(x), *parameters)[side]), rel=rtol, abs=0)
+                around = [
+                    float(exact(float(x) * (1 + s * 8 * float(info.eps)), *parameters)[side])
+                    for s in (-1, 1)
+                ]
+                assert min(around) * (1 - rtol) <= level <= max(around) * (1 + rtol), (
+                    parameters,
+                    level,
+                )
 
 
 def test_poisson_tails_at_a_billion():
     dist = mc.Poisson(1e9)
     for k in (10**9 - 250_001, 10**9 + 7, 10**9 + 300_001):
         above, below = gamma_tails(1e9, k + 1)
-        assert dist.cdf(k) == pytest.approx(float(below), rel=1e-4, abs=0)
-        assert dist.sf(k) == pytest.approx(float(above), rel=1e-4, abs=0)
+        assert dist.cdf(k) == approx(float(below), rel=1e-4, abs=0)
+        assert dist.sf(k) == approx(float(above), rel=1e-4, abs=0)
 
 
 @pytest.mark.parametrize(
@@ -131,11 +138,15 @@ def test_shape_derivatives_of_quantiles(ours, theirs, values, dtype):
     slope = jax.jit(jax.jacrev(lambda a: ours(a).quantile(u)))
     for a in values:
         exact = (theirs(a * (1 + 1e-6)).ppf(u) - theirs(a * (1 - 1e-6)).ppf(u)) / (2e-6 * a)
-        np.testing.assert_allclose(slope(a), exact, rtol=2e-3 if dtype == np.float32 else 1e-6, atol=1e-9)
+        np.testing.assert_allclose(
+            slope(a), exact, rtol=2e-3 if dtype == np.float32 else 1e-6, atol=1e-9
+        )
 
 
 def test_second_shape_derivative_and_density(x64):
     exact = mp.diff(lambda a: gamma_tails(2, a)[0], 3, 2)
-    assert jax.hessian(lambda a: mc.Gamma(a).cdf(2.0))(3.0) == pytest.approx(float(exact), rel=1e-9)
+    assert jax.hessian(lambda a: mc.Gamma(a).cdf(2.0))(3.0) == approx(float(exact), rel=1e-9)
     x = jnp.array([-2.0, 0.0, 1.0])
-    np.testing.assert_allclose(jax.vmap(jax.grad(mc.StudentT(3).cdf))(x), stats.t(3).pdf(x), rtol=1e-9)
+    np.testing.assert_allclose(
+        jax.vmap(jax.grad(mc.StudentT(3).cdf))(x), stats.t(3).pdf(x), rtol=1e-9
+    )

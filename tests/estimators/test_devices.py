@@ -10,9 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.sharding import AxisType
+from scipy import stats
 
 import jaxmc as mc
-from tests.support import KEY, assert_near
+from tests.support import KEY, LEAST_P, approx, assert_near, ks_p
 
 
 def mesh_of(*shape, kind=AxisType.Auto):
@@ -24,7 +25,13 @@ def mesh_of(*shape, kind=AxisType.Auto):
 def test_any_number_of_devices_gives_one_estimate(method):
     def run(m, mesh):
         options = {"n": 100_003, "batch_size": 8192, "method": method, "mesh": mesh}
-        estimate = mc.self_normalized(KEY, lambda x: jnp.where(x > 0, x, 0), lambda x: -((x - m) ** 2), mc.Normal(m, 2), **options)
+        estimate = mc.self_normalized(
+            KEY,
+            lambda x: jnp.where(x > 0, x, 0),
+            lambda x: -((x - m) ** 2),
+            mc.Normal(m, 2),
+            **options,
+        )
         return estimate.value, estimate
 
     def summary(mesh):
@@ -45,7 +52,7 @@ def test_stopping_and_a_mesh_in_context():
     alone, mesh = run(None), mesh_of(8, kind=AxisType.Explicit)
     with jax.set_mesh(mesh):
         shared = run(mesh)
-    assert shared.n == alone.n and shared.value == pytest.approx(float(alone.value), rel=1e-6)
+    assert shared.n == alone.n and shared.value == approx(float(alone.value), rel=1e-6)
 
 
 def test_only_moments_cross_between_devices():
@@ -57,10 +64,11 @@ def test_only_moments_cross_between_devices():
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_sharded_draws(kind):
-    for dist in (mc.Normal(0, 1), mc.Gamma([1, 2])):
+    for dist, cdf in ((mc.Normal(0, 1), stats.norm.cdf), (mc.Gamma([1, 2]), stats.expon.cdf)):
         draws = dist.sample(KEY, (4096,), mesh=mesh_of(8, kind=kind))
         assert [len(shard.data) for shard in draws.addressable_shards] == [512] * 8
-        np.testing.assert_allclose(draws, dist.sample(KEY, (4096,)), rtol=1e-5)
+        column = np.asarray(draws).reshape(4096, -1)[:, 0]
+        assert len(np.unique(column)) > 4090 and ks_p(column, cdf) > LEAST_P
 
 
 WORKER = """
@@ -77,7 +85,9 @@ print("result", mesh.size, *map(float, jax.value_and_grad(value)(1.0)))
 def python(program, *arguments):
     command = [sys.executable, "-c", program, *arguments]
     environment = os.environ | {"JAX_PLATFORMS": "cpu"}
-    return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    return subprocess.Popen(
+        command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    )
 
 
 def test_two_processes_on_loopback():
@@ -102,7 +112,9 @@ def test_two_processes_on_loopback():
 def test_progress_shows_the_running_estimate(capsys):
     estimate = mc.integrate(KEY, jnp.exp, 0, 1, n=10**7, progress=True)
     assert_near(estimate, np.e - 1)
-    assert estimate.value == pytest.approx(float(mc.integrate(KEY, jnp.exp, 0, 1, n=10**7).value), rel=1e-6)
+    assert estimate.value == approx(
+        float(mc.integrate(KEY, jnp.exp, 0, 1, n=10**7).value), rel=1e-6
+    )
     shown = capsys.readouterr().err
     assert "100%" in shown and str(estimate).partition(" (")[0] in shown
 

@@ -7,7 +7,7 @@ from jax.scipy.stats import norm
 from scipy import stats
 
 import jaxmc as mc
-from tests.support import KEY, assert_mean, assert_near, covered, keys
+from tests.support import KEY, approx, assert_mean, assert_near, covered, keys
 
 GAUSSIAN_INTEGRAL = 0.746824132812
 GAUSSIAN_VARIANCE = np.sqrt(np.pi / 2) * (stats.norm.cdf(2) - 0.5) - GAUSSIAN_INTEGRAL**2
@@ -31,37 +31,41 @@ def test_reported_variance_is_the_closed_form(options, dtype):
     estimate = mc.integrate(KEY, bell, 0, 1, **options)
     assert_near(estimate, GAUSSIAN_INTEGRAL)
     assert estimate.value.dtype == dtype and estimate.n == options["n"]
-    assert estimate.term_variance == pytest.approx(GAUSSIAN_VARIANCE, rel=4e-3)
+    assert estimate.term_variance == approx(GAUSSIAN_VARIANCE, rel=4e-3)
 
 
 def test_weighted_variances_are_the_closed_forms():
     target, proposal, n = mc.Normal(0, 1), mc.Normal(0, 2), 10**6
     square = 4 / np.sqrt(7)  # E w², and w²q is a normal of variance 4/7.
     plain = mc.importance(KEY, jnp.square, target, proposal, n=n, batch_size=9999)
-    ratio = mc.self_normalized(KEY, jnp.square, lambda x: 9 - x * x / 2, proposal, n=n, batch_size=9999)
+    ratio = mc.self_normalized(
+        KEY, jnp.square, lambda x: 9 - x * x / 2, proposal, n=n, batch_size=9999
+    )
     evidence = mc.log_evidence(KEY, lambda x: 900 - x * x / 2, proposal, n=n, batch_size=9999)
     assert_near(plain, 1), assert_near(ratio, 1), assert_near(evidence, 900 + np.log(2 * np.pi) / 2)
     variances = [square * 48 / 49 - 1, square * (48 / 49 - 8 / 7 + 1), square - 1]
     for estimate, variance in zip((plain, ratio, evidence), variances, strict=True):
-        assert estimate.term_variance == pytest.approx(variance, rel=0.01)
-        assert estimate.ess == pytest.approx(n / square, rel=0.005)
+        assert estimate.term_variance == approx(variance, rel=0.01)
+        assert estimate.ess == approx(n / square, rel=0.005)
 
 
 def test_ten_billion_draws_in_float32():
     estimate = mc.expectation(KEY, lambda u: u, mc.Uniform(0, 1), n=10**10, batch_size=2**18)
     assert_near(estimate, 0.5)
     assert estimate.n == 10**10
-    assert estimate.stderr == pytest.approx((12e10) ** -0.5, rel=1e-4)
+    assert estimate.stderr == approx((12e10) ** -0.5, rel=1e-4)
 
 
 def test_a_million_tiny_batches_lose_nothing():
     estimate = mc.expectation(KEY, lambda u: 100 + u, mc.Uniform(0, 1), n=4 * 10**6, batch_size=8)
     assert_near(estimate, 100.5)
-    assert estimate.term_variance == pytest.approx(1 / 12, rel=2e-3)
+    assert estimate.term_variance == approx(1 / 12, rel=2e-3)
 
 
 def test_the_zero_variance_proposal_is_exact():
-    tail = mc.importance(KEY, lambda x: x > 3, mc.Normal(0, 1), mc.Truncated(mc.Normal(0, 1), 3), n=10**4)
+    tail = mc.importance(
+        KEY, lambda x: x > 3, mc.Normal(0, 1), mc.Truncated(mc.Normal(0, 1), 3), n=10**4
+    )
     assert_near(tail, stats.norm.sf(3), most_error=1e-9)
     assert_near(mc.importance(KEY, lambda x: x, mc.Exponential(1), mc.Gamma(2), n=10**4), 1, 1e-6)
 
@@ -75,7 +79,7 @@ def test_constants_are_not_flagged():
 def test_squares_stay_in_range(scale):
     estimate = mc.integrate(KEY, lambda x: scale * x, 0, 1, n=10**4, batch_size=2500)
     assert_near(estimate, scale / 2)
-    assert estimate.stderr / scale == pytest.approx(12e4**-0.5, rel=0.02)
+    assert estimate.stderr / scale == approx(12e4**-0.5, rel=0.02)
 
 
 def test_a_far_tail():
@@ -84,7 +88,9 @@ def test_a_far_tail():
     assert tail.stderr > 2e-26
 
 
-@pytest.mark.parametrize("f", [lambda x: x > 6, lambda x: x < 6, lambda x: jnp.maximum(x - 6, 0), lambda x: x > 4])
+@pytest.mark.parametrize(
+    "f", [lambda x: x > 6, lambda x: x < 6, lambda x: jnp.maximum(x - 6, 0), lambda x: x > 4]
+)
 def test_too_few_hits_are_flagged(f):
     with pytest.warns(mc.MonteCarloWarning, match="Too few draws"):
         estimate = mc.expectation(KEY, f, mc.Normal(0, 1), n=10**5)
@@ -92,8 +98,12 @@ def test_too_few_hits_are_flagged(f):
 
 
 def test_integrals_through_a_proposal():
-    assert_near(mc.integrate(KEY, bell, -np.inf, np.inf, n=10**5, proposal=mc.StudentT(3)), np.pi**0.5, 5e-3)
-    corner = mc.integrate(KEY, lambda x: jnp.prod(jnp.sqrt(x)), 0, 1, n=10**5, proposal=mc.Normal([0.5, 0.5], 0.4))
+    assert_near(
+        mc.integrate(KEY, bell, -np.inf, np.inf, n=10**5, proposal=mc.StudentT(3)), np.pi**0.5, 5e-3
+    )
+    corner = mc.integrate(
+        KEY, lambda x: jnp.prod(jnp.sqrt(x)), 0, 1, n=10**5, proposal=mc.Normal([0.5, 0.5], 0.4)
+    )
     assert_near(corner, 4 / 9, 2e-3)
     with pytest.raises(ValueError, match="proposal that covers"):
         mc.integrate(KEY, bell, 0, np.inf, n=100)
@@ -130,7 +140,9 @@ def test_nan_counts_only_where_the_weight_is_not_zero():
 
 def test_covariance_across_batches_and_its_limit():
     cov = np.array([[1, 0.5], [0.5, 2]])
-    estimate = mc.expectation(KEY, lambda x: x, mc.MultivariateNormal([1e3, 0], cov), n=10**6, batch_size=999)
+    estimate = mc.expectation(
+        KEY, lambda x: x, mc.MultivariateNormal([1e3, 0], cov), n=10**6, batch_size=999
+    )
     np.testing.assert_allclose(estimate.cov * 10**6, cov, atol=0.012)
     wide = mc.Normal(jnp.zeros(40), 1)
     assert mc.expectation(KEY, lambda x: x, wide, n=1000).cov is None
@@ -139,18 +151,36 @@ def test_covariance_across_batches_and_its_limit():
 
 def test_wide_integrands_keep_their_batches_small():
     def run(key):
-        return mc.expectation(key, lambda x: jnp.cos(x * jnp.arange(3000.0)), mc.Normal(0, 1), n=10**9).value
+        return mc.expectation(
+            key, lambda x: jnp.cos(x * jnp.arange(3000.0)), mc.Normal(0, 1), n=10**9
+        ).value
 
-    for program in (run, jax.grad(lambda s, key: mc.expectation(key, jnp.exp, mc.Normal(0, s), n=10**9).value)):
+    for program in (
+        run,
+        jax.grad(lambda s, key: mc.expectation(key, jnp.exp, mc.Normal(0, s), n=10**9).value),
+    ):
         arguments = (KEY,) if program is run else (1.0, KEY)
-        assert jax.jit(program).lower(*arguments).compile().memory_analysis().temp_size_in_bytes < 1e8
+        assert (
+            jax.jit(program).lower(*arguments).compile().memory_analysis().temp_size_in_bytes < 1e8
+        )
 
 
 ESTIMATORS = {
     "integrate": (lambda key, **o: mc.integrate(key, bell, 0, 1, **o), GAUSSIAN_INTEGRAL),
-    "importance": (lambda key, **o: mc.importance(key, jnp.exp, mc.Normal(0, 1), mc.Normal(0.5, 1.5), **o), np.exp(0.5)),
-    "self_normalized": (lambda key, **o: mc.self_normalized(key, lambda x: x, lambda x: -((x - 1) ** 2), mc.Normal(0, 2), **o), 1),
-    "log_evidence": (lambda key, **o: mc.log_evidence(key, lambda x: -((x - 1) ** 2), mc.Normal(0, 2), **o), np.log(np.pi) / 2),
+    "importance": (
+        lambda key, **o: mc.importance(key, jnp.exp, mc.Normal(0, 1), mc.Normal(0.5, 1.5), **o),
+        np.exp(0.5),
+    ),
+    "self_normalized": (
+        lambda key, **o: mc.self_normalized(
+            key, lambda x: x, lambda x: -((x - 1) ** 2), mc.Normal(0, 2), **o
+        ),
+        1,
+    ),
+    "log_evidence": (
+        lambda key, **o: mc.log_evidence(key, lambda x: -((x - 1) ** 2), mc.Normal(0, 2), **o),
+        np.log(np.pi) / 2,
+    ),
 }
 
 
@@ -166,34 +196,48 @@ def test_intervals_cover_without_false_alarms(name, method):
 
 
 def test_antithetic_pairs_cancel_odd_parts():
-    assert_near(mc.expectation(KEY, lambda x: (x, x > 0), mc.Normal(0, 1), n=1000, method="antithetic"), (0, 0.5), 1e-6)
+    assert_near(
+        mc.expectation(KEY, lambda x: (x, x > 0), mc.Normal(0, 1), n=1000, method="antithetic"),
+        (0, 0.5),
+        1e-6,
+    )
     estimate = mc.integrate(KEY, jnp.exp, 0, 1, n=10**5, method="antithetic")
-    assert estimate.term_variance == pytest.approx((np.e**2 - 1) / 2 + np.e - 2 * (np.e - 1) ** 2, rel=0.02)
+    assert estimate.term_variance == approx(
+        (np.e**2 - 1) / 2 + np.e - 2 * (np.e - 1) ** 2, rel=0.02
+    )
 
 
 def test_sobol_errors_fall_faster_and_batches_change_nothing(x64):
     def run(n, **options):
-        return mc.integrate(KEY, lambda x: jnp.exp(x.sum()), [0, 0], [1, 1], n=n, method="sobol", **options)
+        return mc.integrate(
+            KEY, lambda x: jnp.exp(x.sum()), [0, 0], [1, 1], n=n, method="sobol", **options
+        )
 
     small, large = run(2**12), run(2**20)
     assert_near(large, (np.e - 1) ** 2)
     assert -1.65 < np.log(large.stderr / small.stderr) / np.log(2**8) < -1.25
-    assert run(2**12, batch_size=256).value == pytest.approx(small.value, rel=1e-13)
+    assert run(2**12, batch_size=256).value == approx(small.value, rel=1e-13)
 
 
 def test_control_variates():
-    runs = jax.vmap(lambda key: mc.integrate(key, jnp.exp, 0, 2, n=10**4, control=(lambda x: x, 2)))(keys(2000))
+    runs = jax.vmap(
+        lambda key: mc.integrate(key, jnp.exp, 0, 2, n=10**4, control=(lambda x: x, 2))
+    )(keys(2000))
     assert 0.93 <= covered(runs, np.e**2 - 1).mean() <= 0.97 and runs.n == 10**4
     residual = (np.e**4 - 1) / 4 - ((np.e**2 - 1) / 2) ** 2 - 3
-    assert runs.term_variance.mean() == pytest.approx(4 * residual / 0.95, rel=0.01)
+    assert runs.term_variance.mean() == approx(4 * residual / 0.95, rel=0.01)
     control = (lambda x: jnp.stack([x, x * x]), [1, 2])
     for estimator in (mc.importance, mc.self_normalized):
-        estimate = estimator(KEY, lambda x: 3 * x * x - x, mc.Normal(1, 1), mc.Normal(0, 2), n=10**4, control=control)
+        estimate = estimator(
+            KEY, lambda x: 3 * x * x - x, mc.Normal(1, 1), mc.Normal(0, 2), n=10**4, control=control
+        )
         assert_near(estimate, 5, 1e-5)
 
 
 def test_stopping_at_a_tolerance():
-    run = jax.jit(jax.vmap(lambda key, rtol: mc.integrate(key, bell, 0, 1, n=10**7, rtol=rtol), (0, None)))
+    run = jax.jit(
+        jax.vmap(lambda key, rtol: mc.integrate(key, bell, 0, 1, n=10**7, rtol=rtol), (0, None))
+    )
     runs = run(keys(1000), 1e-3)
     needed = GAUSSIAN_VARIANCE / (1e-3 * GAUSSIAN_INTEGRAL) ** 2
     assert runs.ok.all() and np.all(runs.stderr <= 1e-3 * runs.value)
@@ -202,13 +246,17 @@ def test_stopping_at_a_tolerance():
     with pytest.warns(mc.MonteCarloWarning, match="tolerance was not reached"):
         short = mc.integrate(KEY, bell, 0, 1, n=10**4, atol=1e-6)
     assert short.n == 10**4 and np.isfinite(short.stderr)
-    sobol = mc.integrate(KEY, lambda x: bell(x).prod(), [0] * 4, 1, n=10**9, atol=1e-6, method="sobol")
+    sobol = mc.integrate(
+        KEY, lambda x: bell(x).prod(), [0] * 4, 1, n=10**9, atol=1e-6, method="sobol"
+    )
     assert_near(sobol, GAUSSIAN_INTEGRAL**4, 1e-6)
     assert sobol.n < 10**7
 
 
 def test_a_lucky_small_variance_does_not_stop_a_run():
-    runs = jax.vmap(lambda key: mc.integrate(key, lambda u: 1 + 1e4 * (u < 1e-5), 0, 1, n=10**7, rtol=0.05))(keys(50))
+    runs = jax.vmap(
+        lambda key: mc.integrate(key, lambda u: 1 + 1e4 * (u < 1e-5), 0, 1, n=10**7, rtol=0.05)
+    )(keys(50))
     assert runs.ok.all() and covered(runs, 1.1).mean() > 0.85
 
 

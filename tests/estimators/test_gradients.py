@@ -8,7 +8,7 @@ from jax.scipy.stats import norm
 from numpyro.infer.util import log_density
 
 import jaxmc as mc
-from tests.support import KEY, assert_gradient, assert_mean, assert_near, keys
+from tests.support import KEY, approx, assert_gradient, assert_mean, assert_near, keys
 
 N = 10**5
 
@@ -19,7 +19,9 @@ def half_normal(x):
 
 def digital(key, spot, **options):
     log_price = mc.Normal(jnp.log(spot) + 0.05 - 0.02, 0.2)
-    return mc.expectation(key, lambda x: np.exp(-0.05) * (x > np.log(100)), log_price, n=N, **options)
+    return mc.expectation(
+        key, lambda x: np.exp(-0.05) * (x > np.log(100)), log_price, n=N, **options
+    )
 
 
 def two_normals(key, s):
@@ -58,7 +60,7 @@ def test_default_gradients_are_right(name):
 
 def test_the_value_does_not_depend_on_the_gradient_taken():
     value, _ = jax.value_and_grad(lambda spot: digital(KEY, spot).value)(100.0)
-    assert value == pytest.approx(digital(KEY, 100.0).value, rel=1e-6)
+    assert value == approx(digital(KEY, 100.0).value, rel=1e-6)
     assert_near(digital(KEY, 100.0), 0.5323248155)
 
 
@@ -120,13 +122,20 @@ def test_ordinary_models_are_differentiated_along_the_path():
 
         return mc.self_normalized(KEY, network, target, mc.StudentT(4, t, 2), n=2000).value
 
-    assert jax.grad(value)(1.0) == pytest.approx((value(1.01) - value(0.99)) / 0.02, rel=2e-3)
+    assert jax.grad(value)(1.0) == approx((value(1.01) - value(0.99)) / 0.02, rel=2e-3)
 
 
 @pytest.mark.parametrize("gradient", ["pathwise", "score"])
 def test_forward_reverse_and_hessians(gradient):
     def value(p, key):
-        return mc.expectation(key, lambda x: p[1] * x**3, mc.Normal(p[0], 1), n=20_000, batch_size=5000, gradient=gradient).value
+        return mc.expectation(
+            key,
+            lambda x: p[1] * x**3,
+            mc.Normal(p[0], 1),
+            n=20_000,
+            batch_size=5000,
+            gradient=gradient,
+        ).value
 
     at = jnp.array([1.0, 2.0])
     np.testing.assert_allclose(jax.jacfwd(value)(at, KEY), jax.grad(value)(at, KEY), rtol=1e-4)
@@ -139,7 +148,9 @@ def test_a_second_derivative_through_a_kink_is_right_or_refused():
 
     with pytest.raises(ValueError, match="kink of relu"):
         jax.hessian(call)(0.0, KEY, "auto")
-    assert_mean(jax.vmap(jax.hessian(call), (None, 0, None))(0.0, keys(32), "score"), 0.398942, 2e-3)
+    assert_mean(
+        jax.vmap(jax.hessian(call), (None, 0, None))(0.0, keys(32), "score"), 0.398942, 2e-3
+    )
 
 
 def test_evidence_gradient_with_error_bars():

@@ -37,7 +37,9 @@ def test_a_stream_uses_every_word_of_each_block():
 
 def test_extreme_words_give_finite_draws_far_in_both_tails(dtype):
     bits = 8 * dtype.itemsize
-    words = jnp.array(np.array([0, 2**bits - 1, 2 ** (bits - 1), 2 ** (bits - 1) - 1], f"uint{bits}"))
+    words = jnp.array(
+        np.array([0, 2**bits - 1, 2 ** (bits - 1), 2 ** (bits - 1) - 1], f"uint{bits}")
+    )
     signed = tails.from_words(words)
     assert np.all((tails.to_unit(signed) > 0) & (tails.to_unit(signed) < 1))
     exponential, normal = (d._quantile(signed) for d in (mc.Exponential(1), mc.Normal(0, 1)))
@@ -62,7 +64,13 @@ def test_uniforms_are_uniform_and_serially_independent(dtype):
 def test_batches_keys_lanes_and_deep_folds_are_independent():
     n, stream = 20_000, Stream(KEY)
     deep = stream.fold(0).fold(0).fold(0)
-    streams = [stream, stream.fold(0), stream.fold(1), stream.fold(0).fold(1), stream.fold(1).fold(0)]
+    streams = [
+        stream,
+        stream.fold(0),
+        stream.fold(1),
+        stream.fold(0).fold(1),
+        stream.fold(1).fold(0),
+    ]
     streams += [deep, deep.fold(0), deep.fold(1), deep.fold(0).fold(0)]
     rows = [s.uniform((n,), jnp.float32) for s in streams]
     rows += list(jax.vmap(lambda key: mc.Uniform(0, 1).sample(key, n))(keys(8)))
@@ -72,7 +80,9 @@ def test_batches_keys_lanes_and_deep_folds_are_independent():
 
 def test_every_kind_of_key():
     dist = mc.Normal(0, 1)
-    np.testing.assert_array_equal(dist.sample(jax.random.PRNGKey(3), 8), dist.sample(jax.random.key(3), 8))
+    np.testing.assert_array_equal(
+        dist.sample(jax.random.PRNGKey(3), 8), dist.sample(jax.random.key(3), 8)
+    )
     for impl in ("rbg", "philox4x32"):
         assert ks_p(dist.sample(jax.random.key(3, impl=impl), 10**4), stats.norm.cdf) > LEAST_P
     with pytest.raises(TypeError, match="key must be a PRNG key"):

@@ -6,7 +6,16 @@ from jax.scipy.stats import norm
 from scipy import stats
 
 import jaxmc as mc
-from tests.support import KEY, LEAST_P, assert_gradient, assert_mean, assert_near, keys, ks_p
+from tests.support import (
+    KEY,
+    LEAST_P,
+    approx,
+    assert_gradient,
+    assert_mean,
+    assert_near,
+    keys,
+    ks_p,
+)
 
 LOG_ROOT_TWO_PI = np.log(2 * np.pi) / 2
 
@@ -20,11 +29,11 @@ def test_the_mask_with_a_tight_bound(dtype):
     assert draws.ok and draws.samples.dtype == dtype
     assert ks_p(draws.samples, stats.norm.cdf) > LEAST_P
     assert_mean(draws.accepted, 0.697727989)
-    assert draws.acceptance_rate == pytest.approx(np.mean(draws.accepted), rel=1e-6)
+    assert draws.acceptance_rate == approx(np.mean(draws.accepted), rel=1e-6)
     assert_near(estimate := draws.mean(jnp.square), 0.365957321, 6e-4)
     assert estimate.n == draws.accepted.sum()
     exact = stats.sem(np.asarray(draws.samples, float)[np.asarray(draws.accepted)] ** 2)
-    assert estimate.stderr == pytest.approx(exact, rel=1e-4)
+    assert estimate.stderr == approx(exact, rel=1e-4)
 
 
 @pytest.mark.parametrize("log_m", [np.log(2), None])
@@ -35,11 +44,13 @@ def test_exactly_n_independent_draws(log_m):
     assert ks_p(x, stats.norm.cdf) > LEAST_P
     assert_mean(x[1:] * x[:-1], 0)
     assert 0 <= draws.log_m - np.log(2) + 1e-6 < 0.05
-    assert draws.acceptance_rate == pytest.approx(np.exp(-draws.log_m), abs=2e-3)
+    assert draws.acceptance_rate == approx(np.exp(-draws.log_m), abs=2e-3)
 
 
 def test_vectors_and_integers():
-    ball = mc.rejection_sample(KEY, lambda x: jnp.where(x @ x < 1, 0, -jnp.inf), mc.Uniform(-jnp.ones(5), 1), n=10**5)
+    ball = mc.rejection_sample(
+        KEY, lambda x: jnp.where(x @ x < 1, 0, -jnp.inf), mc.Uniform(-jnp.ones(5), 1), n=10**5
+    )
     assert ks_p(np.linalg.norm(ball.samples, axis=1) ** 5, stats.uniform.cdf) > LEAST_P
     counts = mc.rejection_sample(KEY, mc.Binomial(10, 0.3), mc.Poisson(3), n=10**5)
     assert_near(counts.mean(lambda k: (k - 3) ** 2), 2.1)
@@ -62,9 +73,15 @@ def test_a_bound_that_is_too_low(sampler):
 def test_no_bound_exists():
     with pytest.raises(mc.MonteCarloError, match="p > M q"):
         mc.rejection_mask(KEY, mc.StudentT(3), mc.Normal(0, 1), n=10**6, log_m=np.log(100))
-    cases = [(mc.StudentT(3), mc.Normal(0, 1)), (mc.StudentT(2.8), mc.StudentT(3)), (mc.Gamma(0.5), mc.Exponential(0.5))]
+    cases = [
+        (mc.StudentT(3), mc.Normal(0, 1)),
+        (mc.StudentT(2.8), mc.StudentT(3)),
+        (mc.Gamma(0.5), mc.Exponential(0.5)),
+    ]
     for target, proposal in cases:
-        runs = jax.vmap(lambda key, p=target, q=proposal: mc.rejection_sample(key, p, q, n=1000))(keys(4))
+        runs = jax.vmap(lambda key, p=target, q=proposal: mc.rejection_sample(key, p, q, n=1000))(
+            keys(4)
+        )
         assert runs.status.tolist() == [mc.Status.NO_BOUND] * 4
 
 
@@ -72,7 +89,9 @@ def test_a_bound_that_the_search_missed_is_raised():
     def spiked(x):
         return jnp.where(abs(x - 0.3) < 5e-6, jnp.log(5.0), 0)
 
-    runs = jax.vmap(lambda key: mc.rejection_sample(key, spiked, mc.Uniform(0, 1), n=10**6))(keys(4))
+    runs = jax.vmap(lambda key: mc.rejection_sample(key, spiked, mc.Uniform(0, 1), n=10**6))(
+        keys(4)
+    )
     assert runs.ok.all() and np.all(runs.log_m >= np.log(5))
     assert_mean(abs(runs.samples.ravel() - 0.3) < 5e-6, 5e-5)
 
@@ -80,7 +99,9 @@ def test_a_bound_that_the_search_missed_is_raised():
 def test_one_in_a_million_accepts_nothing_far_out():
     scale = 7.98e-7
     log_m = np.log(2 / scale) - LOG_ROOT_TWO_PI
-    draws = mc.rejection_sample(KEY, mc.Normal(0, scale), mc.Uniform(-1, 1), n=200, log_m=log_m, max_proposals=10**9)
+    draws = mc.rejection_sample(
+        KEY, mc.Normal(0, scale), mc.Uniform(-1, 1), n=200, log_m=log_m, max_proposals=10**9
+    )
     assert abs(draws.samples).max() < 5 * scale
 
 

@@ -210,7 +210,7 @@ def _slope(logs: Array, x: Array, geometry: Geometry, last: int = -1) -> Array:
     run = jnp.log1p((x[last] - x[0]) / geometry.distance)
     known = (logs[0] > -jnp.inf) & (logs[last] > -jnp.inf) & (run > 0)
     rise = jnp.where(known, logs[last], 0) - jnp.where(known, logs[0], 0)
-    return jnp.where(known, rise / jnp.where(known, run, 1), jnp.nan)
+    return jnp.where(known, rise.clip(-1e20, 1e20) / jnp.where(known, run, 1), jnp.nan)
 
 
 def _integrate(

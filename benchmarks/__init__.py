@@ -1,0 +1,1 @@
+"""Timings beside other libraries, and the calibration of error bars."""

@@ -1,0 +1,96 @@
+"""Results as Markdown tables."""
+
+import statistics
+from collections.abc import Iterable
+from typing import Any
+
+
+def table(header: str, lines: Iterable[Iterable[Any]]) -> str:
+    names = header.split("|")
+    rows = [names, ["---"] * len(names), *lines]
+    return "\n".join("| " + " | ".join(map(str, row)) + " |" for row in rows)
+
+
+def number(value: float | None) -> str:
+    if value is None:
+        return ""
+    return f"{value:,.0f}" if value >= 100 else f"{value:#.3g}".rstrip(".") if value >= 1 else f"{value:.2g}"
+
+
+def _ratio(result: dict[str, Any]) -> str:
+    if not result["ratio"]:
+        return ""
+    text = f"{number(result['ratio'])}×"
+    return text if result["ratio"] >= result["target"] else f"**{text}**"
+
+
+def throughput_line(result: dict[str, Any]) -> list[str]:
+    ns, own, fastest = result["ns"], result["timings"]["jaxmc"], result["fastest"]
+    others = ", ".join(f"{peer} {number(ns[peer])}" for peer in ns if peer not in ("jaxmc", fastest, "JAX Philox"))
+    return [
+        result["row"],
+        f"{number(ns['jaxmc'])} ± {own['spread']:.0%}",
+        f"{fastest} {number(ns[fastest])}" if fastest else "",
+        _ratio(result),
+        f"{result['target']:g}×",
+        number(ns.get("JAX Philox")),
+        others,
+        f"{own['first_call']:.1f}",
+        f"{own['cores']:.1f}",
+        number(result["megabytes"]),
+    ]
+
+
+def throughput(results: list[dict[str, Any]]) -> str:
+    """A full table for each setting; or, for many settings, one table of ratios."""
+    settings: dict[tuple[str, int, str], dict[str, Any]] = {}
+    for result in results:
+        settings.setdefault((result["dtype"], result["n"], result["interface"]), {})[result["row"]] = result
+    if len(settings) > 2:
+        header = "|".join(["row", *(f"{d}, {n:.0e}, {interface}" for d, n, interface in settings)])
+        names = dict.fromkeys(result["row"] for result in results)
+        return table(header, ([name, *(_brief(own.get(name)) for own in settings.values())] for name in names))
+    header = "row|jaxmc, ns|fastest peer, ns|ratio|target|JAX Philox, ns|others, ns|first call, s|cores|MB"
+    return "\n\n".join(
+        f"{dtype}, n = {n:,}, {interface}:\n\n{table(header, map(throughput_line, own.values()))}"
+        for (dtype, n, interface), own in settings.items()
+    )
+
+
+def _brief(result: dict[str, Any] | None) -> str:
+    """The ratio to the fastest peer, plain JAX with a Philox key included."""
+    if result is None or not result["ratio"]:
+        return ""
+    ratio = min(result["ratio"], result["ns"].get("JAX Philox", float("inf")) / result["ns"]["jaxmc"])
+    return f"{ratio:.1f}" if ratio >= 1 else f"**{ratio:.2f}**"
+
+
+def accuracy_line(result: dict[str, Any]) -> list[str]:
+    def cost(run: dict[str, Any]) -> str:
+        return f"{'' if run['reached'] else '> '}{number(run['seconds'] * 1e3)}"
+
+    ours, best = result["jaxmc"], result["peers"][result["fastest"]]
+    return [
+        result["row"],
+        f"{result['tolerance']:.0e}",
+        cost(ours),
+        f"{ours['evaluations']:,}",
+        f"{ours['first_call']:.1f}",
+        f"{result['fastest']} {cost(best)}",
+        f"{best['evaluations']:,}",
+        ("" if best["reached"] else "> ") + _ratio(result | {"target": 2}),
+    ]
+
+
+def accuracy(results: list[dict[str, Any]]) -> str:
+    header = "problem|relative error|jaxmc, ms|budget|first call, s|best peer, ms|its budget|ratio"
+    mean = statistics.geometric_mean(result["ratio"] for result in results)
+    return f"{table(header, map(accuracy_line, results))}\n\nGeometric mean: {mean:.1f}×."
+
+
+def limits(lines: list[Any]) -> str:
+    def line(what: str, figure: float, unit: str, limit: float) -> list[str]:
+        text = f"{number(figure)} {unit}"
+        return [what, text if figure <= limit else f"**{text}**", f"{limit:g} {unit}"]
+
+    return table("what|measured|limit", (line(*one) for one in lines))
