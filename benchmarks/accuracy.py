@@ -38,7 +38,9 @@ class Problem:
 def _genz(dim: int = 6) -> dict[str, Problem]:
     rng = np.random.default_rng(0)
     shape, w = rng.uniform(0.5, 1.5, dim), rng.uniform(0.2, 0.8, dim)
-    a = [shape / shape.sum() * difficulty for difficulty in (9, 7.25 * 2, 1.85, 7.03 * 2, 20.4, 4.3)]
+    a = [
+        shape / shape.sum() * difficulty for difficulty in (9, 7.25 * 2, 1.85, 7.03 * 2, 20.4, 4.3)
+    ]
     corners = np.array(np.meshgrid(*[[0, 1]] * dim)).reshape(dim, -1).T
     ends = np.append(w[:2], np.ones(dim - 2))
     families = {
@@ -49,7 +51,10 @@ def _genz(dim: int = 6) -> dict[str, Problem]:
         "continuous": (lambda xp, x: xp.exp(-abs(x - w) @ a[4]), np.prod((2 - np.exp(-a[4] * w) - np.exp(-a[4] * (1 - w))) / a[4]), 1e-4),
         "discontinuous": (lambda xp, x: xp.exp(x @ a[5]) * (x[..., 0] < w[0]) * (x[..., 1] < w[1]), np.prod(np.expm1(a[5] * ends) / a[5]), 1e-4),
     }  # fmt: skip
-    return {f"Genz {name}": Problem(f, dim, float(truth), tol) for name, (f, truth, tol) in families.items()}
+    return {
+        f"Genz {name}": Problem(f, dim, float(truth), tol)
+        for name, (f, truth, tol) in families.items()
+    }
 
 
 def _peaks(centres: tuple[float, ...], dim: int, truth: float, tolerance: float) -> Problem:
@@ -61,7 +66,13 @@ def _peaks(centres: tuple[float, ...], dim: int, truth: float, tolerance: float)
 
 
 def _keister(dim: int, truth: float) -> Problem:
-    return Problem(lambda xp, x: np.pi ** (dim / 2) * xp.cos(xp.sqrt((x * x).sum(-1))), dim, truth, 3e-4, np.eye(dim) / 2)
+    return Problem(
+        lambda xp, x: np.pi ** (dim / 2) * xp.cos(xp.sqrt((x * x).sum(-1))),
+        dim,
+        truth,
+        3e-4,
+        np.eye(dim) / 2,
+    )
 
 
 def _asian(xp: Any, motion: Any) -> Any:
@@ -92,7 +103,11 @@ def _ours(problem: Problem) -> Solver:
         run = mc.adaptive_integrate if problem.peaked else mc.integrate
         return lambda seed, n: run(keys[seed], f, corner, 1, n=n, method="sobol").value
     spherical = np.array_equal(problem.cov, np.diag(np.diag(problem.cov)))
-    dist = mc.Normal(0, np.diag(problem.cov) ** 0.5) if spherical else mc.MultivariateNormal(0, problem.cov)
+    dist = (
+        mc.Normal(0, np.diag(problem.cov) ** 0.5)
+        if spherical
+        else mc.MultivariateNormal(0, problem.cov)
+    )
     return lambda seed, n: mc.expectation(keys[seed], f, dist, n=n, method="sobol").value
 
 
@@ -103,11 +118,15 @@ def _peers(problem: Problem) -> dict[str, Solver]:
         factor = (vectors * np.sqrt(values))[:, ::-1].T.copy()
 
     def on_cube(u: np.ndarray) -> np.ndarray:
-        return problem.f(np, u if problem.cov is None else special.ndtri(u.clip(1e-16, 1 - 1e-16)) @ factor)
+        return problem.f(
+            np, u if problem.cov is None else special.ndtri(u.clip(1e-16, 1 - 1e-16)) @ factor
+        )
 
     def by_scipy(seed: int, n: int) -> float:
         engine = stats.qmc.Sobol(dim, seed=seed)
-        return integrate.qmc_quad(lambda x: on_cube(x.T), np.zeros(dim), np.ones(dim), n_points=n // 8, qrng=engine).integral
+        return integrate.qmc_quad(
+            lambda x: on_cube(x.T), np.zeros(dim), np.ones(dim), n_points=n // 8, qrng=engine
+        ).integral
 
     def by_qmcpy(seed: int, n: int) -> float:
         # One digital net, as its default rule uses; that rule's error bound is not even charged.
@@ -139,7 +158,10 @@ def _time_to_error(solve: Solver, problem: Problem, give_up: float) -> dict[str,
             start = time.perf_counter()
             values.append(float(solve(seed, n)))
             laps.append(time.perf_counter() - start)
-        error, seconds = np.sqrt(np.mean((np.array(values) / problem.truth - 1) ** 2)), np.median(laps)
+        error, seconds = (
+            np.sqrt(np.mean((np.array(values) / problem.truth - 1) ** 2)),
+            np.median(laps),
+        )
         reached = bool(error <= problem.tolerance)
         if reached or seconds > give_up:
             break
@@ -147,7 +169,12 @@ def _time_to_error(solve: Solver, problem: Problem, give_up: float) -> dict[str,
     if reached and previous:
         share = np.log(previous[0] / problem.tolerance) / np.log(previous[0] / error)
         seconds = previous[1] * (seconds / previous[1]) ** share
-    return {"seconds": float(seconds), "evaluations": n, "first_call": first_call, "reached": reached}
+    return {
+        "seconds": float(seconds),
+        "evaluations": n,
+        "first_call": first_call,
+        "reached": reached,
+    }
 
 
 def measure(name: str) -> dict[str, Any]:
@@ -158,6 +185,15 @@ def measure(name: str) -> dict[str, Any]:
         for peer, solve in _peers(problem).items():
             best = min([r["seconds"] for r in results.values()], default=_LONGEST_RUN)
             results[peer] = _time_to_error(solve, problem, best)
-    fastest = min(results, key=lambda peer: (not results[peer]["reached"], results[peer]["seconds"]))
+    fastest = min(
+        results, key=lambda peer: (not results[peer]["reached"], results[peer]["seconds"])
+    )
     ratio = results[fastest]["seconds"] / ours["seconds"]
-    return {"row": name, "tolerance": problem.tolerance, "jaxmc": ours, "peers": results, "fastest": fastest, "ratio": ratio}
+    return {
+        "row": name,
+        "tolerance": problem.tolerance,
+        "jaxmc": ours,
+        "peers": results,
+        "fastest": fastest,
+        "ratio": ratio,
+    }

@@ -64,16 +64,22 @@ def integral(n: int, dtype: Any) -> Case:
 
 def self_normalized(n: int, dtype: Any) -> Case:
     def ours(key: jax.Array, t: Any) -> Any:
-        estimate = mc.self_normalized(key, lambda x: x, lambda x: -((x - t) ** 2), mc.Normal(0, 1), n=n)
+        estimate = mc.self_normalized(
+            key, lambda x: x, lambda x: -((x - t) ** 2), mc.Normal(0, 1), n=n
+        )
         return *_pair(estimate), estimate.ess
 
-    return _both(ours, lambda xp, x, t: _ratio(xp, x, x * x / 2 - (x - t) ** 2), "normal", (n,), dtype, 1)
+    return _both(
+        ours, lambda xp, x, t: _ratio(xp, x, x * x / 2 - (x - t) ** 2), "normal", (n,), dtype, 1
+    )
 
 
 def importance(n: int, dtype: Any) -> Case:
     """P(Z > 4), from a proposal centred there."""
     return _both(
-        lambda key, t: _pair(mc.importance(key, lambda x: x > 4, mc.Normal(t - 1, 1), mc.Normal(4, 1), n=n)),
+        lambda key, t: _pair(
+            mc.importance(key, lambda x: x > 4, mc.Normal(t - 1, 1), mc.Normal(4, 1), n=n)
+        ),
         lambda xp, z, t: _textbook((z > 0) * xp.exp((t - 5) * z - (5 - t) ** 2 / 2)),
         *("normal", (n,), dtype, 3.16712e-5),
     )
@@ -103,7 +109,12 @@ def _dimensions(dim: int) -> Row:
         case = _both(
             lambda key, t: _pair(mc.expectation(key, lambda x: f(x, t), dist, n=points)),
             lambda xp, x, t: _textbook(f(x, t)),
-            *("normal", (points, dim), dtype, stats.gamma(dim / 2).expect(lambda g: 1 / (1 + 2 * g / dim), lb=0, ub=dim + 60)),
+            *(
+                "normal",
+                (points, dim),
+                dtype,
+                stats.gamma(dim / 2).expect(lambda g: 1 / (1 + 2 * g / dim), lb=0, ub=dim + 60),
+            ),
         )
         case.units = points * dim
         return case
@@ -117,7 +128,9 @@ def _outputs(count: int) -> Row:
     def row(n: int, dtype: Any) -> Case:
         points, rates = max(n // count, 100), np.linspace(0.1, 3, count, dtype=dtype)
         case = _both(
-            lambda key, t: _pair(mc.integrate(key, lambda x: jnp.exp(-t * x * rates), 0, 1, n=points)),
+            lambda key, t: _pair(
+                mc.integrate(key, lambda x: jnp.exp(-t * x * rates), 0, 1, n=points)
+            ),
             lambda xp, x, t: _textbook(xp.exp(-t * x * xp.asarray(rates))),
             *("uniform", (points, 1), dtype, -np.expm1(-rates) / rates),
         )

@@ -65,7 +65,9 @@ def to_host(result: Any) -> Any:
     return jax.tree.map(convert, result)
 
 
-def race(contenders: dict[str, Callable[[], Any]], check: Callable[[Any], bool] | None = None) -> dict[str, Timing]:
+def race(
+    contenders: dict[str, Callable[[], Any]], check: Callable[[Any], bool] | None = None
+) -> dict[str, Timing]:
     first, repeats = {}, {}
     for name, call in contenders.items():
         first[name], _, result = _time(call, 1)
@@ -99,7 +101,9 @@ def _time(call: Callable[[], Any], count: int) -> tuple[float, float, Any]:
 
 def has_mean(mean: float, spread: float) -> Callable[[Any], bool]:
     """A check that draws average to `mean` within 6 standard errors."""
-    return lambda x: abs(x.mean(dtype=float) - mean) <= 6 * spread / np.sqrt(x.size) + 1e-6 * abs(mean)
+    return lambda x: (
+        abs(x.mean(dtype=float) - mean) <= 6 * spread / np.sqrt(x.size) + 1e-6 * abs(mean)
+    )
 
 
 def has_value(truth: Any) -> Callable[[Any], bool]:

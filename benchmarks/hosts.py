@@ -18,7 +18,10 @@ class TorchGenerator:
     """The methods of NumPy's generator that the rows use."""
 
     def __init__(self, torch: Any, device: str, dtype: Any) -> None:
-        self.torch, self.place = torch, {"device": device, "dtype": getattr(torch, np.dtype(dtype).name)}
+        self.torch, self.place = (
+            torch,
+            {"device": device, "dtype": getattr(torch, np.dtype(dtype).name)},
+        )
 
     def _spread(self, value: Any, size: Any) -> Any:
         return self.torch.as_tensor(value, **self.place).expand(size)
@@ -33,10 +36,14 @@ class TorchGenerator:
         return self.torch.empty(size, **self.place).exponential_()
 
     def standard_gamma(self, a: Any, size: Any, dtype: Any) -> Any:
-        return self.torch.distributions.Gamma(self._spread(a, size), 1.0, validate_args=False).sample()
+        return self.torch.distributions.Gamma(
+            self._spread(a, size), 1.0, validate_args=False
+        ).sample()
 
     def beta(self, a: Any, b: Any, size: Any) -> Any:
-        return self.torch.distributions.Beta(self._spread(a, size), self._spread(b, size), validate_args=False).sample()
+        return self.torch.distributions.Beta(
+            self._spread(a, size), self._spread(b, size), validate_args=False
+        ).sample()
 
     def poisson(self, rate: Any, size: Any) -> Any:
         return self.torch.poisson(self._spread(rate, size))
@@ -45,7 +52,9 @@ class TorchGenerator:
         return self.torch.binomial(self._spread(n, size), self._spread(p, size))
 
 
-def array_peers(work: Callable[[Any, Any], Callable[[], Any]], dtype: Any) -> dict[str, Callable[[], Any]]:
+def array_peers(
+    work: Callable[[Any, Any], Callable[[], Any]], dtype: Any
+) -> dict[str, Callable[[], Any]]:
     """`work(module, generator)` prepares a call for each array library on this backend."""
     if on_cpu():
         return {"NumPy": work(np, np.random.default_rng(0))}

@@ -13,11 +13,23 @@ from benchmarks.harness import race
 
 _FIRST_CALLS = {
     "integrate": ("mc.integrate(key, jnp.exp, 0, 1, n=10**7)", 2),
-    "self_normalized": ("mc.self_normalized(key, jnp.sin, lambda x: -x**2, mc.Normal(0, 1), n=10**7)", 2),
-    "rejection_sample": ("mc.rejection_sample(key, lambda x: -x**2, mc.Normal(0, 1), n=10**6, log_m=1)", 2),
+    "self_normalized": (
+        "mc.self_normalized(key, jnp.sin, lambda x: -x**2, mc.Normal(0, 1), n=10**7)",
+        2,
+    ),
+    "rejection_sample": (
+        "mc.rejection_sample(key, lambda x: -x**2, mc.Normal(0, 1), n=10**6, log_m=1)",
+        2,
+    ),
     "Binomial.sample": ("mc.Binomial(100, 0.3).sample(key, 10**6)", 2),
-    "from_log_density": ("mc.from_log_density(lambda x: -x**4, -jnp.inf, jnp.inf).sample(key, 10**6)", 5),
-    "adaptive_integrate": ("mc.adaptive_integrate(key, lambda x: jnp.exp(-99 * x @ x), [-1] * 4, 1, n=10**6)", 5),
+    "from_log_density": (
+        "mc.from_log_density(lambda x: -x**4, -jnp.inf, jnp.inf).sample(key, 10**6)",
+        5,
+    ),
+    "adaptive_integrate": (
+        "mc.adaptive_integrate(key, lambda x: jnp.exp(-99 * x @ x), [-1] * 4, 1, n=10**6)",
+        5,
+    ),
     "rare_event": ("mc.rare_event(key, lambda x: 9 - x.sum(), mc.Normal([0] * 4, 1), n=10**6)", 5),
     "fit_proposal": ("mc.fit_proposal(key, lambda x: -x @ x, jnp.ones(4))", 5),
 }
@@ -49,14 +61,29 @@ def _fresh(call: str) -> list[float]:
     """Import seconds, call seconds and megabytes above idle, in a new process."""
     command = [sys.executable, "-c", _PROGRAM.format(call)]
     # Through a shell, since a direct child would start from this process's peak memory.
-    done = subprocess.run(["sh", "-c", '"$@"; exit $?', "sh", *command], cwd=Path(__file__).parents[1], stdout=subprocess.PIPE, check=True)
+    done = subprocess.run(
+        ["sh", "-c", '"$@"; exit $?', "sh", *command],
+        cwd=Path(__file__).parents[1],
+        stdout=subprocess.PIPE,
+        check=True,
+    )
     return [float(word) for word in done.stdout.split()]
 
 
 def measure() -> list[Line]:
     fresh = {name: _fresh(call) for name, (call, _) in _FIRST_CALLS.items()}
-    lines = [("`import jaxmc`, after `import jax`", sorted(r[0] for r in fresh.values())[len(fresh) // 2], "s", 0.1)]
-    lines += [(f"first call of `{name}`", fresh[name][1], "s", limit) for name, (_, limit) in _FIRST_CALLS.items()]
+    lines = [
+        (
+            "`import jaxmc`, after `import jax`",
+            sorted(r[0] for r in fresh.values())[len(fresh) // 2],
+            "s",
+            0.1,
+        )
+    ]
+    lines += [
+        (f"first call of `{name}`", fresh[name][1], "s", limit)
+        for name, (_, limit) in _FIRST_CALLS.items()
+    ]
 
     key, theta = jax.random.key(0), jnp.zeros(4)
 
@@ -75,9 +102,29 @@ def measure() -> list[Line]:
         *lines,
         ("warm `self_normalized` at n = 1,000, direct", seconds["direct"] * 1e3, "ms", 2),
         ("the same inside `jit`", seconds["jit"] * 1e3, "ms", 0.2),
-        ("value and gradient over value, 4-D evidence at n = 10⁸", seconds["both"] / seconds["value"], "×", 4),
+        (
+            "value and gradient over value, 4-D evidence at n = 10⁸",
+            seconds["both"] / seconds["value"],
+            "×",
+            4,
+        ),
         ("time at n = 10¹⁰ over time at 10⁸", seconds["long"] / seconds["short"], "×", 110),
-        ("memory above idle at n = 10⁸, compiler included", _fresh("mc.integrate(key, jnp.exp, 0, 1, n=10**8)")[2], "MB", 200),
-        ("the same at n = 10¹⁰", _fresh("mc.integrate(key, jnp.exp, 0, 1, n=10**10)")[2], "MB", 200),
-        ("the same for that value and gradient", _fresh("jax.value_and_grad(evidence)(jnp.zeros(4), key)")[2], "MB", 200),
+        (
+            "memory above idle at n = 10⁸, compiler included",
+            _fresh("mc.integrate(key, jnp.exp, 0, 1, n=10**8)")[2],
+            "MB",
+            200,
+        ),
+        (
+            "the same at n = 10¹⁰",
+            _fresh("mc.integrate(key, jnp.exp, 0, 1, n=10**10)")[2],
+            "MB",
+            200,
+        ),
+        (
+            "the same for that value and gradient",
+            _fresh("jax.value_and_grad(evidence)(jnp.zeros(4), key)")[2],
+            "MB",
+            200,
+        ),
     ]

@@ -14,7 +14,13 @@ def table(header: str, lines: Iterable[Iterable[Any]]) -> str:
 def number(value: float | None) -> str:
     if value is None:
         return ""
-    return f"{value:,.0f}" if value >= 100 else f"{value:#.3g}".rstrip(".") if value >= 1 else f"{value:.2g}"
+    return (
+        f"{value:,.0f}"
+        if value >= 100
+        else f"{value:#.3g}".rstrip(".")
+        if value >= 1
+        else f"{value:.2g}"
+    )
 
 
 def _ratio(result: dict[str, Any]) -> str:
@@ -26,7 +32,9 @@ def _ratio(result: dict[str, Any]) -> str:
 
 def throughput_line(result: dict[str, Any]) -> list[str]:
     ns, own, fastest = result["ns"], result["timings"]["jaxmc"], result["fastest"]
-    others = ", ".join(f"{peer} {number(ns[peer])}" for peer in ns if peer not in ("jaxmc", fastest, "JAX Philox"))
+    others = ", ".join(
+        f"{peer} {number(ns[peer])}" for peer in ns if peer not in ("jaxmc", fastest, "JAX Philox")
+    )
     return [
         result["row"],
         f"{number(ns['jaxmc'])} ± {own['spread']:.0%}",
@@ -45,11 +53,16 @@ def throughput(results: list[dict[str, Any]]) -> str:
     """A full table for each setting; or, for many settings, one table of ratios."""
     settings: dict[tuple[str, int, str], dict[str, Any]] = {}
     for result in results:
-        settings.setdefault((result["dtype"], result["n"], result["interface"]), {})[result["row"]] = result
+        settings.setdefault((result["dtype"], result["n"], result["interface"]), {})[
+            result["row"]
+        ] = result
     if len(settings) > 2:
         header = "|".join(["row", *(f"{d}, {n:.0e}, {interface}" for d, n, interface in settings)])
         names = dict.fromkeys(result["row"] for result in results)
-        return table(header, ([name, *(_brief(own.get(name)) for own in settings.values())] for name in names))
+        return table(
+            header,
+            ([name, *(_brief(own.get(name)) for own in settings.values())] for name in names),
+        )
     header = "row|jaxmc, ns|fastest peer, ns|ratio|target|JAX Philox, ns|others, ns|first call, s|cores|MB"
     return "\n\n".join(
         f"{dtype}, n = {n:,}, {interface}:\n\n{table(header, map(throughput_line, own.values()))}"
@@ -61,7 +74,9 @@ def _brief(result: dict[str, Any] | None) -> str:
     """The ratio to the fastest peer, plain JAX with a Philox key included."""
     if result is None or not result["ratio"]:
         return ""
-    ratio = min(result["ratio"], result["ns"].get("JAX Philox", float("inf")) / result["ns"]["jaxmc"])
+    ratio = min(
+        result["ratio"], result["ns"].get("JAX Philox", float("inf")) / result["ns"]["jaxmc"]
+    )
     return f"{ratio:.1f}" if ratio >= 1 else f"**{ratio:.2f}**"
 
 

@@ -26,11 +26,18 @@ from benchmarks.hosts import on_cpu
 
 
 def arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     add = parser.add_argument
     add("--suite", nargs="+", choices=["throughput", "accuracy", "limits"], default=["throughput"])
     add("--rows", nargs="+", default=[""], help="run the rows whose names start with any of these")
-    add("--n", nargs="+", type=lambda text: int(float(text)), default=[4 * 10**6 if on_cpu() else 10**8])
+    add(
+        "--n",
+        nargs="+",
+        type=lambda text: int(float(text)),
+        default=[4 * 10**6 if on_cpu() else 10**8],
+    )
     add("--dtype", nargs="+", choices=["float32", "float64"], default=["float32"])
     add("--interface", nargs="+", choices=throughput.INTERFACES, default=["direct"])
     add("--json", type=Path, help="write every figure here")
@@ -41,7 +48,9 @@ def arguments() -> argparse.Namespace:
 def main() -> None:
     options = arguments()
     versions = f"JAX {jax.__version__}, NumPy {np.__version__}, SciPy {scipy.__version__}"
-    machine = f"{jax.devices()[0].device_kind}, {os.cpu_count()} {platform.machine()} cores, {versions}"
+    machine = (
+        f"{jax.devices()[0].device_kind}, {os.cpu_count()} {platform.machine()} cores, {versions}"
+    )
     results: dict = {"machine": machine, "copy_bytes_per_second": throughput.copy_bandwidth()}
     sections = [f"{machine}; a copy moves {results['copy_bytes_per_second'] / 1e9:,.0f} GB/s."]
 
@@ -50,11 +59,20 @@ def main() -> None:
 
     if "throughput" in options.suite:
         results["throughput"] = []
-        for dtype, n, interface, name in itertools.product(options.dtype, options.n, options.interface, chosen(throughput.ROWS)):
+        for dtype, n, interface, name in itertools.product(
+            options.dtype, options.n, options.interface, chosen(throughput.ROWS)
+        ):
             with jax.enable_x64(dtype == "float64"):
                 if result := throughput.measure(name, n, dtype, interface):
                     results["throughput"].append(result)
-                    print(dtype, n, interface, *report.throughput_line(result), sep=" | ", file=sys.stderr)
+                    print(
+                        dtype,
+                        n,
+                        interface,
+                        *report.throughput_line(result),
+                        sep=" | ",
+                        file=sys.stderr,
+                    )
             jax.clear_caches()
         sections.append(report.throughput(results["throughput"]))
     if "accuracy" in options.suite:

@@ -21,13 +21,17 @@ from benchmarks.hosts import array_peers, on_cpu
 Row = Callable[[int, Any], Case]
 
 
-def _family(family: str, mean: float, spread: float, *parameters: float, varied: bool = False) -> Row:
+def _family(
+    family: str, mean: float, spread: float, *parameters: float, varied: bool = False
+) -> Row:
     """A standard family. With `varied`, each draw's first parameter is scaled by ½ to 1½."""
 
     def row(n: int, dtype: Any) -> Case:
         first, *rest = parameters
         spaced = np.linspace(0.5, 1.5, n, dtype=dtype) * first
-        on_host = (np.round(spaced).astype(int) if family == "binomial" else spaced) if varied else first
+        on_host = (
+            (np.round(spaced).astype(int) if family == "binomial" else spaced) if varied else first
+        )
         given = jnp.asarray(on_host) if varied else first
         counts = family in ("poisson", "binomial")
 
@@ -52,7 +56,9 @@ def _family(family: str, mean: float, spread: float, *parameters: float, varied:
             has_mean(mean, spread),
             plain,
             array_peers(host, dtype),
-            aside={"JAX approximate": functools.partial(plain, method="approximate")} if approximate else {},
+            aside={"JAX approximate": functools.partial(plain, method="approximate")}
+            if approximate
+            else {},
             differentiable=not counts,
         )
 
@@ -106,8 +112,17 @@ def rejection(n: int, dtype: Any) -> Case:
         target, log_m = lambda x: -(x**2 + x**4) / 2, np.log(2 * np.pi) / 2
         return mc.rejection_sample(key, target, mc.Normal(0, 1), n=n, log_m=log_m).samples
 
-    loop = {"JAX while loop": lambda key, _: jax.vmap(one)(random.split(key, n))} if n <= 10**7 else {}
-    return Case(ours, lambda x: has_mean(0.365957321, 0.5)(x * x), plain, array_peers(host, dtype), loop, differentiable=False)
+    loop = (
+        {"JAX while loop": lambda key, _: jax.vmap(one)(random.split(key, n))} if n <= 10**7 else {}
+    )
+    return Case(
+        ours,
+        lambda x: has_mean(0.365957321, 0.5)(x * x),
+        plain,
+        array_peers(host, dtype),
+        loop,
+        differentiable=False,
+    )
 
 
 def _quartic(a: Any) -> Any:
@@ -117,7 +132,9 @@ def _quartic(a: Any) -> Any:
 def _scipy_table(a: float) -> Any:
     density = SimpleNamespace(pdf=lambda x: math.exp(-x * x / 2 - a * x**4))
     resolution = 1e-10 if jax.config.jax_enable_x64 else 1e-6
-    return sampling.NumericalInversePolynomial(density, u_resolution=resolution, random_state=np.random.default_rng(0))
+    return sampling.NumericalInversePolynomial(
+        density, u_resolution=resolution, random_state=np.random.default_rng(0)
+    )
 
 
 def table(n: int, dtype: Any) -> Case:
@@ -181,7 +198,9 @@ def resampling(n: int, dtype: Any) -> Case:
     return Case(
         lambda key, t: mc.resample(key, scaled(logs, t), n=n),
         lambda index: has_mean(1, 4)(np.asarray(logs)[index]),
-        jax_peers={"BlackJAX": lambda key, t: blackjax.systematic(key, jax.nn.softmax(t * logs), n)} if blackjax else {},
+        jax_peers={"BlackJAX": lambda key, t: blackjax.systematic(key, jax.nn.softmax(t * logs), n)}
+        if blackjax
+        else {},
         differentiable=False,
     )
 
@@ -200,7 +219,9 @@ def student(n: int, dtype: Any) -> Case:
         lambda key, t: random.t(key, 5 * t, (n,)),
         {"NumPy": lambda: rng.standard_t(5, n)},
     )
-    return _with_tfp(case, lambda tfd, key, t: tfd.StudentT(jnp.asarray(5 * t, dtype), 0, 1).sample(n, key))
+    return _with_tfp(
+        case, lambda tfd, key, t: tfd.StudentT(jnp.asarray(5 * t, dtype), 0, 1).sample(n, key)
+    )
 
 
 def dirichlet(n: int, dtype: Any) -> Case:
@@ -227,7 +248,12 @@ def _quantile(name: str, by_scipy: Callable[..., Any], mean: float, *parameters:
             units=n,
         )
         extras = {"Gamma": [1], "Beta": rest, "StudentT": [0, 1]}[name]
-        return _with_tfp(case, lambda tfd, _, t: getattr(tfd, name)(jnp.asarray(first * t, dtype), *extras).quantile(levels))
+        return _with_tfp(
+            case,
+            lambda tfd, _, t: getattr(tfd, name)(jnp.asarray(first * t, dtype), *extras).quantile(
+                levels
+            ),
+        )
 
     return row
 
@@ -255,7 +281,10 @@ ROWS: dict[str, tuple[Row, float]] = {
     "poisson": (_family("poisson", 30, 5.5, 30), 3),
     "binomial": (_family("binomial", 30, 4.6, 100, 0.3), 3),
     "gamma, varied": (_family("gamma", 2.5, 1.6, 2.5, varied=True), 1.3),
-    "beta, varied": (_family("beta", 1 - 2.4 * np.log(9.75 / 7.25), 0.15, 2.5, 6, varied=True), 1.3),
+    "beta, varied": (
+        _family("beta", 1 - 2.4 * np.log(9.75 / 7.25), 0.15, 2.5, 6, varied=True),
+        1.3,
+    ),
     "poisson, varied": (_family("poisson", 30, 5.5, 30, varied=True), 1.3),
     "binomial, varied": (_family("binomial", 30, 4.6, 100, 0.3, varied=True), 1.3),
     "truncated normal": (truncated_normal, 1),

@@ -26,7 +26,12 @@ def measure(name: str, n: int, dtype: str, interface: str) -> dict[str, Any] | N
     case = make(n, dtype)
     if (interface == "grad" and not case.differentiable) or (lanes > 1 and name in _FIXED_SIZE):
         return None
-    contenders = {"jaxmc": _through(interface, case.to_differentiate if interface == "grad" and case.to_differentiate else case.ours)}
+    contenders = {
+        "jaxmc": _through(
+            interface,
+            case.to_differentiate if interface == "grad" and case.to_differentiate else case.ours,
+        )
+    }
     compiled = "jit" if interface == "direct" else interface
     if interface != "grad":
         contenders |= {peer: _repeated(call, lanes) for peer, call in case.peers.items()}
@@ -41,7 +46,11 @@ def measure(name: str, n: int, dtype: str, interface: str) -> dict[str, Any] | N
     nanoseconds = {peer: timing.seconds / units[peer] * 1e9 for peer, timing in timings.items()}
     apart = {"jaxmc", *case.aside, *(["JAX Philox"] if on_cpu() else [])}
     fastest = min(nanoseconds.keys() - apart, key=nanoseconds.__getitem__, default=None)
-    program = jax.jit(case.ours).lower(jax.random.key(0), 1.0).compile().memory_analysis() if interface == "jit" else None
+    program = (
+        jax.jit(case.ours).lower(jax.random.key(0), 1.0).compile().memory_analysis()
+        if interface == "jit"
+        else None
+    )
     return {
         "row": name,
         "n": n,
@@ -75,20 +84,26 @@ def _in_jax(case: Case, interface: str) -> dict[str, Callable[[], Any]]:
     return peers
 
 
-def _through(interface: str, fn: Callable[[jax.Array, Any], Any], impl: str | None = None) -> Callable[[], Any]:
+def _through(
+    interface: str, fn: Callable[[jax.Array, Any], Any], impl: str | None = None
+) -> Callable[[], Any]:
     key = jax.random.key(0, impl=impl)
     if interface == "direct":
         return lambda: fn(key, 1.0)
     if interface == "jit":
         return functools.partial(jax.jit(fn), key, jnp.asarray(1.0))
     if interface == "vmap":
-        return functools.partial(jax.jit(jax.vmap(fn)), jax.random.split(key, LANES), jnp.ones(LANES))
+        return functools.partial(
+            jax.jit(jax.vmap(fn)), jax.random.split(key, LANES), jnp.ones(LANES)
+        )
 
     def first_mean(key: jax.Array, t: Any) -> tuple[jax.Array, Any]:
         result = fn(key, t)
         return jax.tree.leaves(result)[0].mean(), result
 
-    return functools.partial(jax.jit(jax.grad(first_mean, argnums=1, has_aux=True)), key, jnp.asarray(1.0))
+    return functools.partial(
+        jax.jit(jax.grad(first_mean, argnums=1, has_aux=True)), key, jnp.asarray(1.0)
+    )
 
 
 def _check(case: Case, interface: str) -> Callable[[Any], bool]:

@@ -132,7 +132,7 @@ def _first_guess(stream: Stream, start: Any, count: int) -> tuple[StudentMixture
         point, centre = spec_of(start), flatten(start)
         scale, status = 1 + abs(centre) / 100, flag(~jnp.isfinite(centre), Status.INVALID_PARAMETER)
     # The components start a little apart, so that EM can tell them apart.
-    offsets = stream.fold(0).tails((count, len(centre)), centre.dtype, normal.quantile)
+    offsets = normal.quantile(stream.fold(0).tails((count, len(centre)), centre.dtype))
     offsets = (offsets - offsets.mean(axis=0)) / max(2, len(centre) ** 0.5)
     trils = jnp.broadcast_to(jnp.diag(scale), (count, len(centre), len(centre)))
     return StudentMixture(

@@ -116,7 +116,7 @@ def _fit(
     stream, (limit, dist) = Stream(fit_key), lax.stop_gradient((limit, dist))
     dim, dtype = dist.uniform_dim, dist._dtype
     count = max(1, min(_COMPONENTS, size // (4 * dim + 64)))
-    offsets = stream.fold(0).tails((count, dim), dtype, normal.quantile) / max(2, dim**0.5)
+    offsets = normal.quantile(stream.fold(0).tails((count, dim), dtype)) / max(2, dim**0.5)
     ones = jnp.ones(count, dtype)
 
     def advance(last: _Round) -> _Round:

@@ -193,7 +193,7 @@ def _first_grid(stream: Stream, box: Box, size: int) -> Grid:
         64 if size >= 4096 * dim or (dim == 1 and size >= 1024) else 32 if size >= 128 * dim else 16
     )
     count = 1 if dim == 1 else max(1, min(6, size // (2 * bins * dim)))
-    tilts = stream.tails((count, dim, 1), dtype, normal.quantile)
+    tilts = normal.quantile(stream.tails((count, dim, 1), dtype))
     masses = jax.nn.softmax(
         (tilts - tilts.mean(axis=0)) * jnp.linspace(-1, 1, bins, dtype=dtype) / dim**0.5
     )

@@ -64,10 +64,12 @@ def stored(fn: Callable[[], T]) -> T:
     elementwise chain is fused into a reshape, a gather or a sum. It does not fuse across a
     conditional. Other backends see a constant condition and drop it.
     """
-    always = lax.platform_dependent(
-        cpu=lambda: lax.optimization_barrier(jnp.bool_(True)), default=lambda: jnp.bool_(True)
-    )
-    return when(always, fn)
+    return when(opaque(jnp.bool_(True)), fn)
+
+
+def opaque(constant: jax.Array) -> jax.Array:
+    """A constant whose value only the CPU's compiler does not know."""
+    return lax.platform_dependent(constant, cpu=lax.optimization_barrier, default=lambda x: x)
 
 
 def is_traced(tree: Any) -> bool:

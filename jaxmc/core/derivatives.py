@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
-from jaxmc.core.compiled import lenient
+from jaxmc.core.compiled import lenient, opaque
 
 Array = jax.Array
 T = TypeVar("T")
@@ -88,6 +88,20 @@ def implicit(residual: Callable[[Array, Any], Array], root: Array, parameters: A
         return tangent_of(lambda p: residual(root, p), parameters, tangents[1]) * (-1 / slope)
 
     return with_rule(lambda root, _: root, rule)(jax.lax.stop_gradient(root), parameters)
+
+
+def in_place(fn: Callable[[Any, Array], Array], parameters: Any, x: Array) -> Array:
+    """An elementwise `fn(parameters, x)` that overwrites x, since fresh memory costs more than it."""
+
+    def once(parameters: Any, x: Array) -> Array:
+        return jax.lax.fori_loop(
+            jnp.int32(0), opaque(jnp.int32(1)), lambda _, x: fn(parameters, x), x
+        )
+
+    def rule(_: Array, primals: Any, tangents: Any) -> Array:
+        return tangent_of(lambda both: fn(*both), primals, tangents)
+
+    return with_rule(once, rule)(parameters, x)
 
 
 def refuse(value: T, moved_by: Any, message: str) -> T:

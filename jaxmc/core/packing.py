@@ -10,21 +10,22 @@ Array = jax.Array
 
 
 def positions(mask: Array) -> tuple[Array, Array]:
-    """The indices of the true entries, in order at the front of an array; and their number.
+    """The indices of the true entries, at the front of an array; and their number.
 
-    The entries after them are valid indices of no meaning.
+    Their order is fixed but not increasing. The entries after them are valid indices of no meaning.
     """
     size = mask.shape[0]
-    rows = jnp.pad(mask, (0, -size % 32)).reshape(-1, 32)
+    rows = jnp.pad(mask, (0, -size % 32)).reshape(32, -1)
     # With the flags as bits, the slow cumulative sum runs over words, and popcount does the rest.
-    bit = jnp.uint32(1) << jnp.arange(32, dtype=jnp.uint32)
-    words = stored(lambda: jnp.sum(jnp.where(rows, bit, 0), axis=1, dtype=jnp.uint32))
+    bit = jnp.uint32(1) << jnp.arange(32, dtype=jnp.uint32)[:, None]
+    words = stored(lambda: lax.reduce_or(jnp.where(rows, bit, 0), axes=(0,)))
     counts = lax.population_count(words).astype(jnp.int32)
     ends = jnp.cumsum(counts, dtype=jnp.int32)
+    starts = stored(lambda: ends - counts)
 
     def slots() -> Array:
-        earlier = lax.population_count(words[:, None] & (bit - 1)).astype(jnp.int32)
-        return jnp.where(words[:, None] & bit, (ends - counts)[:, None] + earlier, rows.size)
+        earlier = lax.population_count(words & (bit - 1)).astype(jnp.int32)
+        return jnp.where(words & bit, starts + earlier, rows.size)
 
     indices = jnp.arange(rows.size, dtype=jnp.int32)
     packed = put(jnp.zeros(rows.size + 1, jnp.int32), stored(slots).ravel(), indices)

@@ -1,5 +1,7 @@
 """Vectorised bisection, over the entries of a table and over the floats."""
 
+import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -7,27 +9,50 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxmc.core.compiled import stored
 from jaxmc.core.packing import take
 
 Array = jax.Array
+_MANY = 2**15  # From this many searches at once, speed is worth more than compile time.
+_TOP_LEVELS = 4
 
 
-def last_index(holds: Callable[[Array], Array], size: int, shape: tuple[int, ...]) -> Array:
-    """The last index below `size` at which `holds`, which is true and then false; else 0."""
-    steps = (size - 1).bit_length()
+def last_index(
+    holds: Callable[[Array], Array],
+    size: int,
+    shape: tuple[int, ...],
+    start: Any = 0,
+    span: int = 0,
+) -> Array:
+    """The last index below `size` at which `holds`, which is true and then false; else 0.
+
+    With `span`, a power of two, it is known to be less than `span` past `start`.
+    """
+    steps = ((span or size) - 1).bit_length()
 
     def halve(step: Any, index: Array) -> Array:
         further = jnp.minimum(index + (jnp.int32(1 << steps) >> (step + 1)), size - 1)
         return jnp.where(holds(further), further, index)
 
-    # Unrolled steps would be fused into one scalar loop of dependent loads, which is slower.
-    return lax.fori_loop(jnp.int32(0), jnp.int32(steps), halve, jnp.zeros(shape, jnp.int32))
+    index = jnp.zeros(shape, jnp.int32) + start
+    if math.prod(shape) < _MANY or steps > 10:
+        return lax.fori_loop(jnp.int32(0), jnp.int32(steps), halve, index)
+    # A loop copies its carry at each step, and fused steps become scalar code.
+    for step in range(steps):
+        index = stored(functools.partial(halve, step, index))
+    return index
 
 
 def cell_of(edges: Array, x: Array) -> Array:
     """The last index with `edges[index] <= x`, or 0."""
     edges, x = lax.stop_gradient((edges, x))
-    return last_index(lambda index: take(edges, index) <= x, edges.shape[0], x.shape)
+    size, start, span = len(edges), 0, 0
+    if x.size >= _MANY and size > 2**_TOP_LEVELS:
+        # Comparing with a few edges is cheaper than the loads that would pick among them.
+        span = 1 << (size - 1).bit_length() - _TOP_LEVELS
+        top = stored(lambda: edges[span::span])
+        start = stored(lambda: span * sum((edge <= x).astype(jnp.int32) for edge in top))
+    return last_index(lambda index: take(edges, index) <= x, size, x.shape, start, span)
 
 
 def first_integer(holds: Callable[[Array], Array], low: Array, high: Array) -> Array:

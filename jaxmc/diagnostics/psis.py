@@ -74,9 +74,9 @@ def _smooth(logs: Array) -> tuple[Array, Array, Array]:
 def _largest(logs: Array, count: int) -> Array:
     """The indices of the largest values, in decreasing order."""
     if logs.dtype == jnp.float32:
-        return lax.top_k(logs, count)[1]
+        return stored(lambda: lax.top_k(logs, count))[1]  # Unless both are kept, XLA sorts it all.
     # Only float32 has a fast selection, so it makes a shortlist for the exact one.
-    shortlist = lax.top_k(logs.astype(jnp.float32), min(len(logs), count + 32))[1]
+    shortlist = _largest(logs.astype(jnp.float32), min(len(logs), count + 32))
     return shortlist[lax.top_k(logs[shortlist], count)[1]]
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 import jax
@@ -162,22 +163,11 @@ class Native(Distribution):
 
     def _draw_all(self, stream: Stream, n: int, valid: Array) -> Any:
         """Any number of draws, made in batches that stay in cache."""
-        size = min(n, max(1, batch_elements() // 2 // self._width))
-        batches = -(-n // size)
-        size = -(-n // batches)
-
-        def batch(index: Any) -> Any:
-            return poison(self._draw(stream.fold(index), size), valid)
-
-        def write(index: Array, draws: Any) -> Any:
-            start = jnp.minimum(index.astype(jnp.uint32) * size, jnp.uint32(n - size))
-            update = functools.partial(lax.dynamic_update_slice_in_dim, start_index=start, axis=0)
-            return jax.tree.map(update, draws, stored(lambda: batch(index)))
-
-        if batches == 1:
-            return batch(0)
-        empty = jax.tree.map(lambda leaf: lax.empty((n, *leaf.shape), leaf.dtype), self._point)
-        return lax.fori_loop(0, batches, write, empty)
+        return in_batches(
+            n,
+            self._width,
+            lambda index, _, size: poison(self._draw(stream.fold(index), size), valid),
+        )
 
     def _log_prob(self, x: Any) -> Array:
         raise NotImplementedError
@@ -230,11 +220,30 @@ class Native(Distribution):
         if not is_traced(self):
             self._checked(None, _status(self))
 
-    def _checked(self, result: Any, status: Array) -> Any:
+    def _checked(self, result: Any, status: Any) -> Any:
         if not is_traced(status) and (flags := union(status)):
             own = flags == Status.INVALID_PARAMETER and self._requirement
             raise MonteCarloError(f"{self._name} needs {own}." if own else explain(flags))
         return result
+
+
+def in_batches(n: int, width: int, make: Callable[[Any, Any, int], Any]) -> Any:
+    """n rows from `make(batch, start, size)`. The last batch overwrites part of the one before."""
+    batches = -(-n // max(1, batch_elements() // 2 // width))
+    size = -(-n // batches)
+    if batches == 1:
+        return make(0, 0, n)
+    batch = jax.jit(lambda index, start: make(index, start, size))
+    again = jax.checkpoint(lambda *place: stored(lambda: batch(*place)), prevent_cse=False)
+
+    def write(rows: Any, index: Array) -> Any:
+        start = jnp.minimum(index.astype(jnp.uint32) * size, jnp.uint32(n - size))
+        update = functools.partial(lax.dynamic_update_slice_in_dim, start_index=start, axis=0)
+        return jax.tree.map(update, rows, again(index, start)), None
+
+    one = jax.eval_shape(batch, jnp.int32(0), jnp.uint32(0))
+    empty = jax.tree.map(lambda leaf: lax.empty((n, *leaf.shape[1:]), leaf.dtype), one)
+    return lax.scan(write, empty, jnp.arange(batches, dtype=jnp.int32))[0]
 
 
 def sum_over_point(log_probs: Array) -> Array:

@@ -5,8 +5,9 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmc.core.arguments import Array, Shape, as_parameters
+from jaxmc.core.arguments import Array, Shape, as_floats, common_shape
 from jaxmc.core.compiled import is_traced
+from jaxmc.core.status import Status
 from jaxmc.distributions.elementary import Uniform
 from jaxmc.points.stream import Stream
 
@@ -17,8 +18,10 @@ class Box(Uniform):
     _requirement = "low <= high, neither of them NaN"
 
     def __init__(self, low: Any, high: Any) -> None:
-        self.low, self.high = as_parameters(low=low, high=high)
-        self._validate()
+        self.low, self.high = low, high = as_floats(low=low, high=high)
+        common_shape(low=low.shape, high=high.shape)
+        if not is_traced(self):  # On the host, which spares a small integral a compiled call.
+            self._checked(None, np.where(np.less_equal(low, high), 0, Status.INVALID_PARAMETER))
 
     @property
     def _name(self) -> str:

@@ -17,10 +17,10 @@ from jaxmc.core.arguments import Array, as_parameters, as_real, common_shape
 from jaxmc.core.compiled import stored, when
 from jaxmc.core.jumps import smooth
 from jaxmc.core.special import incomplete, stirling
-from jaxmc.core.special.elementary import by_width, log, log_ratio
+from jaxmc.core.special.elementary import by_width, divide, log, log_ratio
 from jaxmc.distributions.elementary import on_support
 from jaxmc.distributions.retry import until_accepted
-from jaxmc.distributions.univariate import LARGEST_COUNT, Univariate, as_integer
+from jaxmc.distributions.univariate import LARGEST_COUNT, Univariate, as_integer, everywhere
 from jaxmc.points import tails
 from jaxmc.points.stream import Stream
 
@@ -75,7 +75,7 @@ class Poisson(_Count):
         self._validate()
 
     def _valid(self) -> Array:
-        return jnp.all((self.rate >= 0) & (self.rate <= 2.1e9))
+        return everywhere((self.rate >= 0) & (self.rate <= 2.1e9))
 
     def _bounds(self) -> tuple[Any, Any]:
         return 0, jnp.inf
@@ -107,9 +107,9 @@ class Poisson(_Count):
             return until_accepted(stream.fold(1), _try_poisson, hat, shape, rate.dtype)
 
         found = when(
-            jnp.any(small), lambda: _search(stream.fold(0), shape, jnp.exp(-rate), rate, 0)
+            ~everywhere(~small), lambda: _search(stream.fold(0), shape, jnp.exp(-rate), rate, 0)
         )
-        return jnp.where(small, found, when(jnp.any(~small), by_rejection))
+        return jnp.where(small, found, when(~everywhere(small), by_rejection))
 
 
 class Binomial(_Count):
@@ -138,7 +138,7 @@ class Binomial(_Count):
 
     def _valid(self) -> Array:
         counts = (self.n >= 0) & (self.n <= LARGEST_COUNT)
-        return jnp.all(counts) & jnp.all((self.p >= 0) & (self.p <= 1))
+        return everywhere(counts) & everywhere((self.p >= 0) & (self.p <= 1))
 
     def _bounds(self) -> tuple[Any, Any]:
         return 0, self.n
@@ -193,7 +193,9 @@ class Binomial(_Count):
             hat = _Hat(whole, rest, -0.0873 + 0.0248 * b + 0.01 * large.p, b, height, large)
             return until_accepted(stream.fold(1), _try_binomial, hat, shape, p.dtype)
 
-        k = jnp.where(small, when(jnp.any(small), by_search), when(jnp.any(~small), by_rejection))
+        k = jnp.where(
+            small, when(~everywhere(~small), by_search), when(~everywhere(small), by_rejection)
+        )
         return jnp.where(self.p > 0.5, trials - k, k)
 
 
@@ -209,15 +211,13 @@ class _Hat(NamedTuple):
 
     def propose(self, first: Array, second: Array, shift: float) -> tuple[Array, Array, Array]:
         """A count, its offset from the mean, and the log mass that it needs to be accepted."""
-        inverse = 1 / abs(first)
+        inverse = divide(1, abs(first))
         distance = (2 * self.a * inverse + self.b) * (0.5 - abs(first))
         step = jnp.floor(jnp.where(first < 0, distance, -distance) + (self.rest + shift))
         # Counts this far out have no mass; sending them below zero keeps the sum in range.
         k = jnp.where(abs(step) < 2.0**24, self.whole + step.astype(jnp.int32), -1)
-        needed = (
-            log(tails.to_unit(second) / (self.a * inverse * inverse + self.b)) + self.log_height
-        )
-        return k, step - self.rest, needed
+        needed = log(divide(tails.to_unit(second), self.a * inverse * inverse + self.b))
+        return k, step - self.rest, needed + self.log_height
 
 
 def _try_poisson(first: Array, second: Array, hat: _Hat) -> Array:

@@ -139,9 +139,11 @@ def on_support(x: Array, outside: Array, log_prob: Array) -> Array:
 
 
 def _clip_inside(x: Array, low: Array, high: Array) -> Array:
-    tiny = jnp.finfo(x.dtype).tiny
-    low = jnp.maximum(jnp.nextafter(low, high), low + tiny)
-    high = jnp.minimum(jnp.nextafter(high, low), high - tiny)
+    info = jnp.finfo(x.dtype)
+    low, high = jnp.maximum(low, info.min), jnp.minimum(high, info.max)
+    # A little over half the spacing rounds to the next float, and is cheaper than nextafter.
+    steps = [jnp.maximum(abs(end) * (0.501 * info.eps), info.tiny) for end in (low, high)]
+    low, high = jnp.minimum(low + steps[0], high), jnp.maximum(high - steps[1], low)
     return jnp.where(x < low, low, jnp.where(x > high, high, x))
 
 

@@ -17,7 +17,7 @@ from jaxmc.core.special.inverse import beta_quantile
 from jaxmc.distributions.base import Native
 from jaxmc.distributions.elementary import on_support, strictly_between
 from jaxmc.distributions.retry import until_accepted
-from jaxmc.distributions.univariate import Univariate, positive
+from jaxmc.distributions.univariate import Univariate, everywhere, positive
 from jaxmc.points import tails
 from jaxmc.points.stream import Stream
 
@@ -191,9 +191,9 @@ def gamma_parts(stream: Stream, a: Array, shape: Shape) -> tuple[Array, Array]:
     base = until_accepted(stream.fold(0), _cubed_normal, (d, lax.rsqrt(9 * d)), shape, a.dtype)
 
     def shrink() -> Array:
-        return stream.fold(1).tails(shape, a.dtype, log_above) * jnp.where(small, 1 / fixed, 0)
+        return log_above(stream.fold(1).tails(shape, a.dtype)) * jnp.where(small, 1 / fixed, 0)
 
-    return base, implicit(_log_tail_of_parts, when(jnp.any(small), shrink), (a, base))
+    return base, implicit(_log_tail_of_parts, when(~everywhere(~small), shrink), (a, base))
 
 
 def _log_tail_of_parts(log_factor: Array, parameters: tuple[Array, Array]) -> Array:

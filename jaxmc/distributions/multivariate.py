@@ -123,9 +123,6 @@ class MultivariateNormal(_Elliptical):
     def _transform(self, tails: Array) -> Array:
         return self._stretch(normal.quantile(tails).reshape(len(tails), *self._shape))
 
-    def _draw(self, stream: Stream, n: int) -> Array:
-        return self._stretch(stream.tails((n, *self._shape), self._dtype, normal.quantile))
-
 
 class MultivariateStudentT(_Elliptical):
     """The density ∝ (1 + (x − μ)ᵀ S⁻¹ (x − μ)/ν)^(−(ν + d)/2), drawn as μ + L z √(ν/χ²).
@@ -180,7 +177,7 @@ class MultivariateStudentT(_Elliptical):
     def _draw(self, stream: Stream, n: int) -> Array:
         base, log_factor = gamma_parts(stream.fold(0), self.df / 2, (n, *self._shape[:-1]))
         spread = stored(lambda: jnp.sqrt(self.df / 2 / base) * jnp.exp(-log_factor / 2))
-        z = stream.fold(1).tails((n, *self._shape), self._dtype, normal.quantile)
+        z = normal.quantile(stream.fold(1).tails((n, *self._shape), self._dtype))
         return self._stretch(z * spread[..., None])
 
 

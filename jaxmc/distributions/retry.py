@@ -41,7 +41,7 @@ def until_accepted(
         # The indices that wait form a stack: try the top chunk and push its failures back.
         draws, waiting, count, round_ = state
         bottom = jnp.maximum(count - chunk, 0)
-        index = lax.dynamic_slice_in_dim(waiting, bottom, chunk)
+        index = stored(lambda: lax.dynamic_slice_in_dim(waiting, bottom, chunk))
         real = jnp.arange(chunk) < count
         own = stored(lambda: jax.tree.map(lambda p: take(p, index % width) if p.ndim else p, flat))
         new = try_all(stream.fold(round_), own, (chunk,))

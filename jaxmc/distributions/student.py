@@ -58,9 +58,9 @@ class StudentT(Univariate):
 
     def _draw(self, stream: Stream, n: int) -> Array:
         shape, dtype = (n, *self._shape), self._dtype
-        power = stream.fold(0).tails(shape, dtype, log_above) * (-1 / self.df)
+        power = log_above(stream.fold(0).tails(shape, dtype)) * (-1 / self.df)
         radius = jnp.exp(power) * jnp.sqrt(-self.df * jnp.expm1(-2 * power))
-        return self._place(radius * stream.fold(1).tails(shape, dtype, _sin_pi))
+        return self._place(radius * _sin_pi(stream.fold(1).tails(shape, dtype)))
 
     def _place(self, t: Array) -> Array:
         return strictly_between(self.loc + self.scale * t, -jnp.inf, jnp.inf)

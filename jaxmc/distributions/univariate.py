@@ -1,5 +1,6 @@
 """One-dimensional distributions: tails and their inverses, in logs."""
 
+import math
 from typing import Any, ClassVar
 
 import jax
@@ -9,11 +10,12 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxmc.core.arguments import Array, Shape, as_floats, common_shape
-from jaxmc.core.derivatives import implicit, poison
+from jaxmc.core.compiled import batch_elements, stored
+from jaxmc.core.derivatives import implicit, in_place, poison
 from jaxmc.core.jumps import smooth
 from jaxmc.core.search import first_float, first_integer
 from jaxmc.core.special.elementary import log
-from jaxmc.distributions.base import Native, evaluate
+from jaxmc.distributions.base import Native, evaluate, in_batches
 from jaxmc.points.stream import Stream
 
 LARGEST_COUNT = 2**31 - 2
@@ -25,7 +27,7 @@ class Univariate(Native):
     A subclass gives `_log_tail`, and `_invert` or `_quantile` if it can do better than bisection.
     """
 
-    _closed_form: ClassVar[bool] = False  # Whether `_quantile` can share the generator's loop.
+    _closed_form: ClassVar[bool] = False  # Whether `_quantile` is one short elementwise formula.
     _elementwise: ClassVar[bool] = True  # Whether `_log_prob` keeps the axes of a point.
 
     def cdf(self, x: ArrayLike) -> Array:
@@ -138,14 +140,34 @@ class Univariate(Native):
         return self._quantile(tails.reshape(len(tails), *self._shape))
 
     def _draw(self, stream: Stream, n: int) -> Any:
-        if self._closed_form and not self._shape:
-            return stream.tails((n,), self._dtype, self._quantile)
         return self._quantile(stream.tails((n, *self._shape), self._dtype))
 
     def _draw_all(self, stream: Stream, n: int, valid: Array) -> Any:
-        if self._closed_form and not self._shape:
-            return stream.tails((n,), self._dtype, lambda s: poison(self._quantile(s), valid))
-        return super()._draw_all(stream, n, valid)
+        if self._closed_form:
+            signed = stream.tails((n, *self._shape), self._dtype)
+            return in_place(
+                lambda p, tail: poison(p[0]._quantile(tail), p[1]), (self, valid), signed
+            )
+        if (
+            n > 1
+            or self._width < batch_elements() // 2
+            or not all(map(_is_array, vars(self).values()))
+        ):
+            return super()._draw_all(stream, n, valid)
+        return self._draw_one_each(stream, valid)
+
+    def _draw_one_each(self, stream: Stream, valid: Array) -> Array:
+        """One point, which may be so large that its parameters are taken in batches."""
+        shape = self._shape
+        flat = jax.tree.map(lambda p: jnp.broadcast_to(p, shape).ravel() if p.ndim else p, self)
+
+        def part(index: Any, start: Any, size: int) -> Array:
+            own = jax.tree.map(
+                lambda p: lax.dynamic_slice_in_dim(p, start, size) if p.ndim else p, flat
+            )
+            return poison(own._draw(stream.fold(index), 1).ravel(), valid)
+
+        return in_batches(math.prod(shape), 1, part).reshape(1, *shape)
 
     def _require_univariate(self, user: str) -> None:
         """Raise unless this instance has a CDF."""
@@ -155,6 +177,10 @@ class Univariate(Native):
         (levels,) = as_floats(self._dtype, u=u)
         common_shape(u=levels.shape, **{"a point": self._shape})
         return levels
+
+
+def _is_array(value: Any) -> bool:
+    return isinstance(value, jax.Array)
 
 
 def _exp_to_the_last_place(log_tail: Array) -> Array:
@@ -183,4 +209,11 @@ def signed_tail(log_tail: Array, upper: Array) -> Array:
 
 def positive(*parameters: Array) -> Array:
     """Whether every element is finite and above zero."""
-    return jnp.all(jnp.array([jnp.all((p > 0) & (p < jnp.inf)) for p in parameters]))
+    return jnp.all(jnp.array([everywhere((p > 0) & (p < jnp.inf)) for p in parameters]))
+
+
+def everywhere(condition: Array) -> Array:
+    """`condition.all()`. Over many elements the CPU reduces bytes much faster than booleans."""
+    if condition.size < 2**12:
+        return condition.all()
+    return stored(lambda: condition.astype(jnp.int8)).min() > 0

@@ -106,7 +106,7 @@ def _mean(values: Any, logs: Array | None, covariance: bool | None) -> Estimate:
     outputs = Outputs(spec, np.ones(elements(spec), bool), stepped)
     rows = to_rows(values, dtype)
     if len(rows) > 1 or rows.dtype != leaves[0].dtype:
-        rows = stored(lambda: to_rows(values, dtype))
+        rows = stored(lambda: to_rows(values, dtype).ravel()).reshape(rows.shape)
     terms = Terms(rows, None if logs is None else logs.astype(dtype))
     return summary_of(terms, kind, outputs, covariance).estimate(
         outputs, kind, Count(len(leaves[0]))

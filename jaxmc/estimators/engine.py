@@ -68,7 +68,7 @@ def estimate(
         raise ValueError(
             f"method='sobol' reaches {MOST_DIMENSIONS:,} dimensions, not {source.uniform_dim:,}."
         )
-    rtol, atol = (_tolerance(name, options.get(name), problem.dtype) for name in ("rtol", "atol"))
+    rtol, atol = (_tolerance(name, options.get(name), problem) for name in ("rtol", "atol"))
     arguments = (key, problem, control_mean, rtol, atol, plan)
     if plan.progress:
         with progress.interruptible():
@@ -79,10 +79,10 @@ def estimate(
     return result
 
 
-def _tolerance(name: str, value: Any, dtype: Any) -> Any:
+def _tolerance(name: str, value: Any, problem: Problem) -> Any:
     if value is None:
         return None
-    tolerance = as_scalar(name, value, dtype)
+    tolerance = as_scalar(name, value, problem.dtype)
     if not is_traced(tolerance) and not tolerance >= 0:
         raise ValueError(f"{name} must be zero or more, not {value}.")
     return tolerance

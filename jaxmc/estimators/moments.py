@@ -6,10 +6,12 @@ float32. The result does not depend on the frame, which therefore needs no deriv
 """
 
 import enum
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxmc.core.arguments import Array
@@ -73,9 +75,9 @@ def tally(terms: Terms, form: Form) -> Moments:
     weights, values = _weigh(terms, form, log_scale)
     if form.kind is Kind.NORMALIZED:
         w, f = lax.stop_gradient((weights, values))
-        total = w.sum()
-        centre = stored(lambda: w * f).sum(axis=1) / jnp.where(total > 0, total, 1)
-        summed = stored(lambda: weights * (values - centre[:, None]))
+        top, bottom = _sum_together(lambda w, f: (_times(w, f), jnp.broadcast_to(w, f.shape)), (w, f), 1)
+        centre = (top / usable(bottom))[:, 0]
+        summed = stored(lambda: _times(weights, values - centre[:, None]))
         (highest, lowest), (heaviest, _) = (
             _extremes(summed, form.lanes),
             _extremes(w[None], form.lanes),
@@ -99,7 +101,10 @@ def sums_in(frame: Frame, terms: Terms, form: Form) -> Sums:
     """The sums of one batch in a frame that is already known."""
     weights, values = _weigh(terms, form, frame.log_scale)
     if form.kind is Kind.NORMALIZED:
-        summed, offset = weights * (values - frame.centre[:, None]), jnp.zeros_like(frame.centre)
+        summed, offset = (
+            _times(weights, values - frame.centre[:, None]),
+            jnp.zeros_like(frame.centre),
+        )
     elif terms.valid is not None:
         summed, offset = jnp.where(terms.valid, values, frame.centre[:, None]), frame.centre
     else:
@@ -117,13 +122,18 @@ def _weigh(terms: Terms, form: Form, log_scale: Array) -> tuple[Array, Array]:
     logs = terms.log_weights
     if logs is None:
         return jnp.ones((), terms.values.dtype), terms.values
-    counted = (logs != -jnp.inf) if terms.valid is None else terms.valid & (logs != -jnp.inf)
-    weights = stored(lambda: jnp.where(counted, jnp.exp(logs - log_scale), 0))
+    valid = True if terms.valid is None else terms.valid
+    weights = stored(lambda: jnp.where(valid, jnp.exp(logs - log_scale), 0))
     if form.kind is Kind.EVIDENCE:
         return weights, weights[None]
     if form.kind is Kind.NORMALIZED:
-        return weights, jnp.where(counted, terms.values, 0)
-    return weights, stored(lambda: weights * jnp.where(counted, terms.values, 0))
+        return weights, terms.values
+    return weights, stored(lambda: _times(weights, terms.values))
+
+
+def _times(weights: Array, values: Array) -> Array:
+    """Their product, in which a zero weight silences even NaN."""
+    return weights * jnp.where(weights == 0, 0, values)
 
 
 def _extremes(rows: Array, lanes: int) -> tuple[Array, Array]:
@@ -140,38 +150,62 @@ def _add_up(
     summed: Array, offset: Array, unit: Array, weights: Array, terms: Terms, form: Form
 ) -> Sums:
     outputs, size = summed.shape
-    inverse = 1 / usable(unit)
-    plain = stored(lambda: (summed - offset[:, None]) * inverse[:, None])
-    ratio = terms.ratio
+    inverse, is_ratio = 1 / usable(unit), form.kind is Kind.NORMALIZED
+    full = form.covariance and outputs > 1
 
-    def scored(x: Array) -> Array:
-        return x if ratio is None else stored(lambda: x * ratio)
+    def framed(summed: Array) -> Array:
+        across = (slice(None), *(None,) * (summed.ndim - 1))
+        return (summed - offset[across]) * inverse[across]
 
-    def by_group(x: Array) -> Array:
-        return x.reshape(*x.shape[:-1], form.groups, -1).sum(axis=-1)
+    def of_values(summed: Array, w: Array, r: Any) -> dict[str, Any]:
+        e = framed(summed)
+        parts = {"first": r * e, "second": None if full else r * e * e}
+        return parts | {"cross": r * w * e if is_ratio else None}
 
-    e = scored(plain)
-    if form.covariance and outputs > 1:
-        second = jnp.matmul(e, plain.T, precision="highest")
+    def of_draws(w: Array, r: Any, valid: Any) -> dict[str, Any]:
+        counted = terms.valid is not None or terms.ratio is not None
+        parts = {
+            "count": jnp.where(valid, r, 0).astype(w.dtype) if counted and not is_ratio else None
+        }
+        return parts | ({} if terms.log_weights is None else {"w": r * w, "ww": r * w * w})
+
+    ratio, valid = (1 if terms.ratio is None else terms.ratio), terms.valid is None or terms.valid
+    totals = _sum_together(of_values, (summed, weights, ratio), form.groups)
+    totals |= _sum_together(of_draws, (weights, ratio, valid), form.groups)
+    if full:
+        e = stored(lambda: framed(summed))
+        second = jnp.matmul(e * ratio, e.T, precision="highest")
     else:
-        second = (e * plain).sum(axis=1)
-    totals = None
-    if terms.log_weights is not None:
-        w = scored(weights)
-        totals = jnp.stack([w.sum(), (w * weights).sum()])
-        if form.kind is Kind.NORMALIZED:
-            cross = (
-                jnp.matmul(e, weights, precision="highest")
-                if outputs > 1
-                else (e[0] * weights).sum()[None]
-            )
-            return Sums(by_group(w), by_group(e), second, cross, totals)
-    if terms.valid is None and ratio is None:
-        mass = jnp.full(form.groups, size // form.groups, summed.dtype)
-    else:
-        counted = jnp.ones(size, bool) if terms.valid is None else terms.valid
-        mass = by_group(scored(stored(lambda: counted.astype(summed.dtype))))
-    return Sums(mass, by_group(e), second, None, totals)
+        second = totals["second"].sum(axis=1)
+    both = jnp.stack([totals["w"].sum(), totals["ww"].sum()]) if "w" in totals else None
+    if is_ratio:
+        return Sums(totals["w"], totals["first"], second, totals["cross"].sum(axis=1), both)
+    even = jnp.full(form.groups, size // form.groups, summed.dtype)
+    return Sums(
+        even if totals["count"] is None else totals["count"], totals["first"], second, None, both
+    )
+
+
+def _sum_together(summands: Callable[..., Any], arrays: tuple[Any, ...], groups: int) -> Any:
+    """The sums by group, along the last axis, of each of the arrays that `summands` makes.
+
+    One reduction with many operands is the only loop in which the CPU computes several results. It
+    vectorises if it runs over a few rows, so that comes first and leaves little to add.
+    """
+    size = max(jnp.shape(x)[-1:] for x in arrays)
+    if not size:
+        return summands(*arrays)
+    rows = next(count for count in range(16, 0, -1) if size[0] // groups % count == 0)
+
+    def partial_sums() -> Any:
+        folded = (x.reshape(*x.shape[:-1], groups, rows, -1) if jnp.ndim(x) else x for x in arrays)
+        parts, structure = jax.tree.flatten(summands(*folded))
+        if parts:
+            zeros, axis = [np.zeros((), part.dtype) for part in parts], parts[0].ndim - 2
+            parts = lax.reduce(parts, zeros, lambda a, b: list(map(lax.add, a, b)), (axis,))
+        return structure.unflatten(parts)
+
+    return jax.tree.map(lambda part: part.sum(axis=-1), stored(partial_sums))
 
 
 def nothing(like: Moments) -> Moments:

@@ -1,5 +1,6 @@
 """What an estimator averages: from a batch's number to its terms."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -93,8 +94,15 @@ class Problem(Node):
         return log_ratio(self.target, self.source, points).astype(self.dtype)
 
     def terms(self, stream: Stream, index: Array, plan: Plan) -> Terms:
-        points = draw(self.source, stream, index, plan)
-        values, log_weights = stored(lambda: (self.values(points), self.log_weights(points)))
+        def evaluate(points: Any) -> tuple[Array, Array | None]:
+            # Flat, or XLA would keep several outputs in the integrand's layout and copy them twice.
+            return self.values(points).ravel(), self.log_weights(points)
+
+        make_points = functools.partial(draw, self.source, stream, index, plan)
+        # One scalar with one use goes from uniform to term in a single loop.
+        points = None if plan.width == 1 and self.target is None else stored(make_points)
+        values, log_weights = stored(lambda: evaluate(make_points() if points is None else points))
+        values = values.reshape(-1, plan.size * plan.draws_per_term)
         return _finish(Terms(values, log_weights), index, plan, 0)
 
     def moving_weights(
@@ -141,7 +149,7 @@ def draw(source: Native, stream: Stream, index: Array, plan: Plan) -> Any:
     else:
         half = stream.fold(index).tails((plan.size, dim), source._dtype)
         tails = stored(lambda: half * jnp.array([1, -1], half.dtype)[:, None, None])
-    return stored(lambda: source._transform(tails.reshape(-1, dim)))
+    return source._transform(tails.reshape(-1, dim))
 
 
 def _finish(terms: Terms, index: Array, plan: Plan, baseline: Any) -> Terms:

@@ -41,35 +41,33 @@ class Stream(Node):
             key=key, path=(*path[:depth], step, *path[depth + 1 :]), depth=depth + 1
         )
 
-    def words(
-        self, shape: Shape, bits: int = 32, then: Callable[[Array], Any] | None = None
-    ) -> Any:
-        """Random unsigned words, passed through the elementwise `then` in the same loop."""
+    def words(self, shape: Shape, bits: int = 32) -> Array:
+        """Random unsigned words of 32 or 64 bits."""
+        return self._generate(shape, bits, lambda words: words)
+
+    def tails(self, shape: Shape, dtype: Any) -> Array:
+        """Independent signed tails."""
+        return self._generate(shape, 8 * jnp.dtype(dtype).itemsize, tails.from_words)
+
+    def uniform(self, shape: Shape, dtype: Any) -> Array:
+        return tails.to_unit(self.tails(shape, dtype))
+
+    def _generate(self, shape: Shape, bits: int, convert: Callable[[Array], Array]) -> Array:
         size, per_block = math.prod(shape), 128 // bits
         blocks = -(-size // per_block)
 
-        def generate() -> Any:
+        def generate() -> Array:
             block = philox(self.key, (lax.broadcasted_iota(jnp.uint32, (blocks, 1), 0), *self.path))
-            # Choosing by column lets the compiler share one block among its words. Stacking
-            # them, or a reshape inside the same loop, computes the block once for each word.
+            # Choosing by column lets the compiler share one block among its words. Stacking them,
+            # a reshape, or much more work in this loop computes the block once for each word.
             column = lax.broadcasted_iota(jnp.uint32, (blocks, per_block), 1)
             if bits == 64:
                 high, low = (jnp.where(column == 0, block[i], block[i + 2]) for i in (0, 1))
-                words = (high.astype(jnp.uint64) << 32) | low.astype(jnp.uint64)
-            else:
-                even, odd = (jnp.where(column < 2, block[i], block[i + 2]) for i in (0, 1))
-                words = jnp.where(column & 1, odd, even)
-            return then(words) if then else words
+                return convert((high.astype(jnp.uint64) << 32) | low.astype(jnp.uint64))
+            even, odd = (jnp.where(column < 2, block[i], block[i + 2]) for i in (0, 1))
+            return convert(jnp.where(column & 1, odd, even))
 
-        return jax.tree.map(lambda x: x.ravel()[:size].reshape(shape), stored(generate))
-
-    def tails(self, shape: Shape, dtype: Any, then: Callable[[Array], Any] = lambda x: x) -> Any:
-        """Independent signed tails, passed through the elementwise `then`."""
-        bits = 8 * jnp.dtype(dtype).itemsize
-        return self.words(shape, bits, lambda words: then(tails.from_words(words)))
-
-    def uniform(self, shape: Shape, dtype: Any) -> Array:
-        return self.tails(shape, dtype, tails.to_unit)
+        return stored(generate).ravel()[:size].reshape(shape)
 
     def jax_key(self, like: Any) -> Array:
         """A key for `jax.random` with the key dtype `like`."""

@@ -73,7 +73,7 @@ def _climb(
 
     def step(state: tuple[Array, Array, Array], number: Array) -> tuple[Any, Array]:
         rows, heights, strides = state
-        noise = stream.fold(number).tails((tries, *rows.shape), rows.dtype, normal.quantile)
+        noise = normal.quantile(stream.fold(number).tails((tries, *rows.shape), rows.dtype))
         lengths = strides * 2 ** jnp.linspace(-2, 2, tries, dtype=rows.dtype)[:, None]
         moved = rows + lengths[..., None] * scale * noise
         found = height(moved.reshape(-1, rows.shape[1])).reshape(tries, -1)

@@ -64,11 +64,11 @@ def sure_log_ratio(target: Native, proposal: Native, points: Any) -> tuple[Array
 
 def trial(stream: Stream, target: Native, proposal: Native, log_m: Array, size: int) -> Trial:
     points = proposal._draw(stream.fold(0), size)
-    log_u = stream.fold(1).tails((size,), log_m.dtype, log_above)
+    coins = stream.fold(1).tails((size,), log_m.dtype)
 
     def test() -> tuple[Array, Array]:
         ratio, sure = sure_log_ratio(target, proposal, points)
-        return log_u < ratio - log_m, jnp.where(jnp.isnan(sure), jnp.inf, sure)
+        return log_above(coins) < ratio - log_m, jnp.where(jnp.isnan(sure), jnp.inf, sure)
 
     accepted, sure = stored(test)
     return Trial(points, accepted, sure.max())

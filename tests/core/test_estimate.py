@@ -77,7 +77,7 @@ def test_a_warning_points_at_the_caller_and_check_raises():
 @given(st.lists(st.booleans(), min_size=70, max_size=70))
 def test_packing_finds_the_true_entries(mask):
     index, count = jax.jit(positions)(np.array(mask))
-    assert np.asarray(index)[: int(count)].tolist() == np.flatnonzero(mask).tolist()
+    assert sorted(np.asarray(index)[: int(count)]) == np.flatnonzero(mask).tolist()
 
 
 @given(st.lists(st.floats(0, 1e6, width=32), min_size=20, max_size=20))

@@ -23,6 +23,12 @@ def by_width(x: Any, single: Any, double: Any) -> Any:
     return double if x.dtype == jnp.float64 else single
 
 
+def divide(top: Any, bottom: Array) -> Array:
+    """top / bottom. Older XLA ends a CPU loop at a quotient that is used twice, but not at this."""
+    info = jnp.finfo(bottom.dtype)
+    return lax.reduce_precision(top / bottom, info.nexp, info.nmant)
+
+
 def polynomial(coefficients: Sequence[Any], x: Array) -> Array:
     """Σ coefficients[k] xᵏ by Horner's rule."""
     total = coefficients[-1]
@@ -39,7 +45,7 @@ def gauss_legendre(count: int) -> tuple[list[float], list[float]]:
 
 def log1pmx_series(f: Array) -> Array:
     """log(1 + f) − f for −0.29 ≤ f ≤ 0.42, from log(1 + f) = 2 atanh(f / (2 + f))."""
-    z = f / (2 + f)
+    z = divide(f, 2 + f)
     odd_terms = [2 / (2 * k + 3) for k in range(by_width(f, 4, 10))]
     return z * (z * z * polynomial(odd_terms, z * z) - f)
 

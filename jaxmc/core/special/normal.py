@@ -8,7 +8,7 @@ from jax.scipy.special import log_ndtr
 
 from jaxmc.core.compiled import when
 from jaxmc.core.derivatives import with_rule
-from jaxmc.core.special.elementary import LOG_TWO_PI, by_width, log, polynomial
+from jaxmc.core.special.elementary import LOG_TWO_PI, by_width, divide, log, polynomial
 
 Array = jax.Array
 
@@ -59,7 +59,7 @@ def _distance(tail: Array, log_tail: Array) -> Array:
         )
         for part in (0, 1)
     )
-    return top / bottom
+    return divide(top, bottom)
 
 
 def _quantile(tail: Array) -> Array:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmc.core.jumps import smooth
-from jaxmc.core.special.elementary import LOG_TWO_PI, by_width, log, log1pmx, polynomial
+from jaxmc.core.special.elementary import LOG_TWO_PI, by_width, divide, log, log1pmx, polynomial
 
 Array = jax.Array
 
@@ -33,7 +33,7 @@ def _fit(degree: int) -> list[float]:
 
 def error_from_one(a: Array) -> Array:
     """δ(a) = log Γ(a) − (a − ½) log a + a − ½ log 2π, for a ≥ 1."""
-    inverse = 1 / a
+    inverse = divide(1, a)
     return inverse * polynomial(_fit(by_width(a, 7, 24)), 2 * inverse - 1)
 
 
@@ -52,7 +52,7 @@ def gamma_peak(a: Array, delta: Array) -> Array:
 
 def beta_peak(a: Array, b: Array, delta: Array) -> Array:
     """The height of the density of logit X at its mode, given δ(a) + δ(b) − δ(a + b)."""
-    return gamma_peak(a * (b / (a + b)), delta)
+    return gamma_peak(a * divide(b, a + b), delta)
 
 
 def beta_error(a: Array, b: Array) -> Array:
@@ -61,13 +61,13 @@ def beta_error(a: Array, b: Array) -> Array:
 
 def fall(a: Array, excess: Array, ratio: Array) -> Array:
     """a log(m / a) − (m − a) ≤ 0, given both excess = m − a and ratio = m / a."""
-    return a * log1pmx(excess / a, log(ratio))
+    return a * log1pmx(divide(excess, a), log(ratio))
 
 
 def poisson_log_mass(k: Array, offset: Array, rate: Array) -> Array:
     """log P(K = k), given offset = k − rate more accurately than k is."""
     a = k + 1
-    return gamma_peak(a, error_from_one(a)) + fall(a, -offset - 1, rate / a) - log(rate)
+    return gamma_peak(a, error_from_one(a)) + fall(a, -offset - 1, divide(rate, a)) - log(rate)
 
 
 def binomial_log_mass(k: Array, rest: Array, offset: Array, p: Array) -> Array:
@@ -75,5 +75,5 @@ def binomial_log_mass(k: Array, rest: Array, offset: Array, p: Array) -> Array:
     a, b, q = k + 1, rest + 1, 1 - p
     total, gap = a + b, offset + (q - p)
     delta = error_from_one(a) + error_from_one(b) - error_from_one(total)
-    falls = fall(a, -gap, total * p / a) + fall(b, gap, total * q / b)
+    falls = fall(a, -gap, divide(total * p, a)) + fall(b, gap, divide(total * q, b))
     return beta_peak(a, b, delta) + falls - log(p * q * (total - 1))
