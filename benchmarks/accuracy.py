@@ -129,8 +129,9 @@ def _peers(problem: Problem) -> dict[str, Solver]:
         ).integral
 
     def by_qmcpy(seed: int, n: int) -> float:
-        # One digital net, as its default rule uses; that rule's error bound is not even charged.
-        return on_cube(qmcpy.DigitalNetB2(dim, seed=seed).gen_samples(n)).mean()
+        integrand = qmcpy.CustomFun(qmcpy.Uniform(qmcpy.DigitalNetB2(dim, seed=seed)), on_cube)
+        rule = qmcpy.CubQMCNetG(integrand, abs_tol=1e30, n_init=n)
+        return np.asarray(rule.integrate()[0]).item()
 
     def by_vegas(seed: int, n: int) -> float:
         rng = np.random.default_rng(seed)
@@ -150,7 +151,7 @@ def _peers(problem: Problem) -> dict[str, Solver]:
 def _time_to_error(solve: Solver, problem: Problem, give_up: float) -> dict[str, Any]:
     """`reached` is false, and `seconds` a lower bound, if runs took longer than `give_up`."""
     previous = None
-    for n in (2**power for power in range(13, 28)):
+    for n in (2**power for power in range(12, 28)):
         start = time.perf_counter()
         float(solve(0, n))
         first_call, values, laps = time.perf_counter() - start, [], []
@@ -182,7 +183,8 @@ def measure(name: str) -> dict[str, Any]:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Budgets that are too small are tried on purpose.
         ours = _time_to_error(_ours(problem), problem, _LONGEST_RUN)
-        for peer, solve in _peers(problem).items():
+        # The likely winner goes first, and the others stop once they have taken longer.
+        for peer, solve in list(_peers(problem).items())[:: -1 if problem.peaked else 1]:
             best = min([r["seconds"] for r in results.values()], default=_LONGEST_RUN)
             results[peer] = _time_to_error(solve, problem, best)
     fastest = min(

@@ -129,11 +129,10 @@ def _quartic(a: Any) -> Any:
     return mc.from_log_density(lambda x: -(x**2) / 2 - a * x**4, -np.inf, np.inf)
 
 
-def _scipy_table(a: float) -> Any:
+def _scipy_table(a: float, **options: float) -> Any:
     density = SimpleNamespace(pdf=lambda x: math.exp(-x * x / 2 - a * x**4))
-    resolution = 1e-10 if jax.config.jax_enable_x64 else 1e-6
     return sampling.NumericalInversePolynomial(
-        density, u_resolution=resolution, random_state=np.random.default_rng(0)
+        density, random_state=np.random.default_rng(0), **options
     )
 
 
@@ -166,6 +165,15 @@ def many_tables(n: int, dtype: Any) -> Case:
         peers={"SciPy": lambda: np.stack([_scipy_table(a).rvs(1000) for a in strengths.tolist()])},
         units=10**6,
     )
+
+
+def many_tables_loose(n: int, dtype: Any) -> Case:
+    """The same, with SciPy's tolerance loosened from its default, 1e-10, to that of float32."""
+    case, strengths = many_tables(n, dtype), np.linspace(0.1, 2, 1000).tolist()
+    case.peers = {
+        "SciPy": lambda: np.stack([_scipy_table(a, u_resolution=1e-6).rvs(1000) for a in strengths])
+    }
+    return case
 
 
 def _categorical(classes: int) -> Row:
@@ -301,6 +309,7 @@ if on_cpu():
         "table": (table, 4),
         "table set-up": (table_set_up, 1),
         "1,000 tables": (many_tables, 20),
+        "1,000 tables, SciPy at 1e-6": (many_tables_loose, 1),
         "categorical, 10": (_categorical(10), 1),
         "categorical, 10⁴": (_categorical(10**4), 3),
         "categorical, 10⁶": (_categorical(10**6), 1),

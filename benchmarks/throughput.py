@@ -24,7 +24,9 @@ def measure(name: str, n: int, dtype: str, interface: str) -> dict[str, Any] | N
     make, target = ROWS[name]
     lanes = LANES if interface == "vmap" else 1
     case = make(n, dtype)
-    if (interface == "grad" and not case.differentiable) or (lanes > 1 and name in _FIXED_SIZE):
+    if (interface == "grad" and not case.differentiable) or (
+        lanes > 1 and name.startswith(_FIXED_SIZE)
+    ):
         return None
     contenders = {
         "jaxmc": _through(

@@ -13,7 +13,7 @@ from jax import lax
 
 from jaxmc.adaptive.tempering import DEFENCE, blend, floored, pick, shares
 from jaxmc.core.arguments import Array
-from jaxmc.core.compiled import stored
+from jaxmc.core.compiled import over_rows, stored
 from jaxmc.core.packing import take
 from jaxmc.core.search import last_index
 from jaxmc.distributions.base import Native, over_points
@@ -96,15 +96,19 @@ class Grid(Native):
     def cells_of(self, points: Array) -> Array:
         """For each axis and point, its bin, counted through all the axes: (axes, draws)."""
         (_, axes, bins), (low, high) = self.masses.shape, self.box._bounds()
-        unit = stored(lambda: ((points - low) / (high - low)).reshape(-1, axes).T)
+        unit = stored(lambda: ((points - low) / (high - low)).reshape(-1, axes).T.ravel()).reshape(
+            axes, -1
+        )
         row, lefts = jnp.arange(axes, dtype=jnp.int32)[:, None] * bins, self.edges[:, :-1].ravel()
         return row + last_index(lambda index: take(lefts, row + index) <= unit, bins, unit.shape)
 
     def component_logs(self, cells: Array) -> Array:
         """The log of each fitted component's weight times its density in the unit cube."""
         heights = jnp.log(self.masses / jnp.diff(self.edges)).reshape(len(self.masses), -1)
-        sums = [stored(lambda table=table: take(table, cells)).sum(axis=0) for table in heights]
-        return stored(lambda: jnp.stack(sums) + jnp.log(self._all_weights[:-1, None]))
+        gathered = stored(lambda: [take(table, cells.ravel()) for table in heights])
+        parts = list(zip(gathered, jnp.log(self._all_weights[:-1]), strict=True))
+        sums = stored(lambda: [over_rows(jnp.add, g.reshape(cells.shape)) + w for g, w in parts])
+        return stored(lambda: jnp.stack(sums))
 
     def log_unit_density(self, cells: Array) -> Array:
         return jnp.logaddexp(blend(self.component_logs(cells)), jnp.log(DEFENCE))

@@ -6,7 +6,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxmc.core.arguments import Array
-from jaxmc.core.compiled import stored
+from jaxmc.core.compiled import over_rows, stored
+from jaxmc.core.special.elementary import log
 
 _LEAST_POWER = 1e-12
 DEFENCE = 0.05
@@ -55,9 +56,9 @@ def pick(weights: Array, tail: Array) -> Array:
 
 def blend(logs: Array) -> Array:
     """log Σ exp over axis 0, which is short."""
-    top = lax.stop_gradient(stored(lambda: logs).max(axis=0))
-    top = jnp.where(jnp.isfinite(top), top, 0)
-    return top + jnp.log(stored(lambda: jnp.exp(logs - top)).sum(axis=0))
+    top = lax.stop_gradient(over_rows(jnp.maximum, logs))
+    top = stored(lambda: jnp.where(jnp.isfinite(top), top, 0))
+    return stored(lambda: top + log(over_rows(jnp.add, jnp.exp(logs - top))))
 
 
 def shares(logs: Array, weights: Array) -> tuple[Array, Array, Array]:

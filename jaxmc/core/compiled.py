@@ -72,6 +72,11 @@ def opaque(constant: jax.Array) -> jax.Array:
     return lax.platform_dependent(constant, cpu=lax.optimization_barrier, default=lambda x: x)
 
 
+def over_rows(combine: jnp.ufunc, rows: jax.Array) -> jax.Array:
+    """Reduce axis 0. A short one is unrolled, since as a reduction it would not vectorise."""
+    return functools.reduce(combine, list(rows)) if len(rows) <= 32 else combine.reduce(rows)
+
+
 def is_traced(tree: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax.custom_derivatives import SymbolicZero
+from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
 from jaxmc.core.compiled import lenient, opaque
 
@@ -34,6 +34,11 @@ def tangent_of(fn: Callable[[T], Any], primals: T, tangents: T) -> Any:
 
     directions = jax.tree.leaves(tangents)
     return jax.jvp(of_moving, ([leaves[i] for i in moving],), ([directions[i] for i in moving],))[1]
+
+
+def still(tree: T) -> T:
+    """The tangent of a pytree that does not move."""
+    return jax.tree.map(functools.partial(zero_from_primal, symbolic_zeros=True), tree)
 
 
 def with_rule(fn: Callable[..., T], rule: Callable[..., Any]) -> Callable[..., T]:

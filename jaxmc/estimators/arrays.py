@@ -1,20 +1,23 @@
 """Estimators on draws that the user already has, along axis 0."""
 
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.typing import ArrayLike
 
 from jaxmc.core.arguments import Array, as_tree, draws_in, elements, float_dtype
-from jaxmc.core.compiled import compiled, stored
+from jaxmc.core.compiled import batch_elements, compiled, stored
+from jaxmc.core.derivatives import still, tangent_of, with_rule
 from jaxmc.core.estimate import Count, Estimate
 from jaxmc.core.layout import spec_of, to_rows
 from jaxmc.core.status import report
 from jaxmc.diagnostics.weights import as_log_weights, by_column
-from jaxmc.estimators.moments import Kind, Terms, tally
-from jaxmc.estimators.plan import form_for
+from jaxmc.estimators.moments import Form, Kind, Moments, Terms, accumulate, sums_in, tally
+from jaxmc.estimators.plan import even_size, form_for
 from jaxmc.estimators.summary import Outputs, Summary, summarise
 
 
@@ -73,9 +76,42 @@ def summary_of(
 ) -> Summary:
     """The estimate from terms that are all at hand."""
     rows, n = terms.values.shape
-    form = form_for(kind, n, n, rows, covariance)
+    size = even_size(n, max(256, batch_elements() // rows))
+    form = form_for(kind, n, size, rows, covariance)
     count = jnp.asarray(n if count is None else count, terms.values.dtype)
-    return summarise(tally(terms, form), form, outputs, n, count)
+    return summarise(
+        tally(terms, form) if size == n else _in_batches(terms, form, size), form, outputs, n, count
+    )
+
+
+def _in_batches(terms: Terms, form: Form, size: int) -> Moments:
+    """The moments of a long array, with no temporary as long as it is."""
+    n = terms.values.shape[1]
+
+    @jax.jit
+    def batch(terms: Terms, index: Array) -> Moments:
+        start = jnp.minimum(index * size, n - size)
+        part = stored(
+            lambda: jax.tree.map(
+                lambda x: lax.dynamic_slice_in_dim(x, start, size, x.ndim - 1), terms
+            )
+        )
+        if n % size:  # The last batch overlaps the one before.
+            fresh = start + jnp.arange(size) >= index * size
+            part = part._replace(valid=fresh if part.valid is None else fresh & part.valid)
+        return tally(part, form)
+
+    def value(terms: Terms) -> Moments:
+        return accumulate(
+            functools.partial(batch, terms), -(-n // size), form.kind, compensated=False
+        )
+
+    def rule(moments: Moments, primals: Any, tangents: Any) -> Moments:
+        frame = lax.stop_gradient(moments.frame)
+        sums = tangent_of(lambda terms: sums_in(frame, terms, form), primals[0], tangents[0])
+        return still(moments)._replace(sums=sums)
+
+    return with_rule(value, rule)(terms)
 
 
 def _as_values(values: Any) -> Any:

@@ -30,7 +30,7 @@ def expectation(
 
     Other Parameters:
         method (str): "mc" for independent draws, "antithetic" for mirrored pairs, or "sobol" for
-            16 to 31 scrambles of a Sobol sequence, which spend all but a sixteenth of n at worst.
+            8 to 15 scrambles of a Sobol sequence, which spend at least eight ninths of n.
         rtol (float): Stop once stderr ≤ max(atol, rtol · |value|) for every output.
         atol (float): See `rtol`.
         gradient (str): "auto" picks a right derivative or refuses; "pathwise" asserts that f is

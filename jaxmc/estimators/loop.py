@@ -11,14 +11,22 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.custom_derivatives import zero_from_primal
 from jax.sharding import PartitionSpec
 
 from jaxmc.core.arguments import Array
 from jaxmc.core.compiled import batch_elements, lanes_in_turn, when
-from jaxmc.core.derivatives import tangent_of, with_rule
+from jaxmc.core.derivatives import still, tangent_of, with_rule
 from jaxmc.estimators import gradients
-from jaxmc.estimators.moments import Frame, Moments, Sums, merge, nothing, sums_in, tally
+from jaxmc.estimators.moments import (
+    Frame,
+    Moments,
+    Sums,
+    accumulate,
+    merge,
+    nothing,
+    sums_in,
+    tally,
+)
 from jaxmc.estimators.plan import Plan
 from jaxmc.estimators.problem import Problem
 from jaxmc.points.stream import Stream
@@ -63,7 +71,7 @@ def run(
         def total(problem: Problem) -> Sums:
             return _total(plan, detach, problem, primals[1], frame)
 
-        zeros = jax.tree.map(functools.partial(zero_from_primal, symbolic_zeros=True), result)
+        zeros = still(result)
         return zeros[0]._replace(sums=tangent_of(total, problem, tangents[0])), *zeros[1:]
 
     lane = batch_elements() if plan.progress or plan.mesh else plan.size * plan.width
@@ -85,18 +93,17 @@ def _advance(plan: Plan, problem: Problem, stream: Stream, start: Any, stop: Any
         if plan.batches == devices == 1:
             return batch(problem, stream, jnp.int32(0))
 
-        def add(turn: Array, state: Any) -> Any:
-            new = batch(problem, stream, jnp.int32(start + device + turn * devices))
-            return merge(state[0], new, kind, state[1])
+        def own(turn: Array) -> Moments:
+            return batch(problem, stream, jnp.int32(start + device + turn * devices))
 
-        empty = nothing(jax.eval_shape(batch, problem, stream, jnp.int32(0)))
-        lost = empty.sums if plan.batches > _PLAIN_ADDITIONS else None
-        turns = jnp.int32((stop - start - device + devices - 1) // devices)
-        mine = lax.fori_loop(jnp.int32(0), turns, add, (empty, lost))[0]
+        turns = (stop - start - device + devices - 1) // devices
+        mine = accumulate(own, turns, kind, compensated=plan.batches > _PLAIN_ADDITIONS)
         if plan.mesh is None:
             return mine
         everyone = lax.all_gather(mine, plan.mesh.axis_names)
-        return lax.scan(lambda moments, new: merge(moments, new, kind), empty, everyone)[0]
+        return accumulate(
+            lambda d: jax.tree.map(lambda x: x[d], everyone), devices, kind, compensated=False
+        )
 
     return _on_devices(plan, local)(problem, stream, start, stop)
 

@@ -75,7 +75,9 @@ def tally(terms: Terms, form: Form) -> Moments:
     weights, values = _weigh(terms, form, log_scale)
     if form.kind is Kind.NORMALIZED:
         w, f = lax.stop_gradient((weights, values))
-        top, bottom = _sum_together(lambda w, f: (_times(w, f), jnp.broadcast_to(w, f.shape)), (w, f), 1)
+        top, bottom = _sum_together(
+            lambda w, f: (_times(w, f), jnp.broadcast_to(w, f.shape)), (w, f), 1
+        )
         centre = (top / usable(bottom))[:, 0]
         summed = stored(lambda: _times(weights, values - centre[:, None]))
         (highest, lowest), (heaviest, _) = (
@@ -215,6 +217,19 @@ def nothing(like: Moments) -> Moments:
     return zeros._replace(
         frame=frame, highest=zeros.highest - jnp.inf, lowest=zeros.lowest + jnp.inf
     )
+
+
+def accumulate(
+    part: Callable[[Array], Moments], count: Any, kind: Kind, compensated: bool
+) -> Moments:
+    """The parts numbered below `count`, merged."""
+    empty = nothing(jax.eval_shape(part, jnp.int32(0)))
+
+    def add(number: Array, state: Any) -> Any:
+        return merge(state[0], part(number), kind, state[1])
+
+    start = (empty, empty.sums if compensated else None)
+    return lax.fori_loop(jnp.int32(0), jnp.int32(count), add, start)[0]
 
 
 def merge(

@@ -13,7 +13,7 @@ from jaxmc.diagnostics.tails import tail_size
 from jaxmc.estimators.moments import Form, Kind
 
 GRADIENTS = ("auto", "pathwise", "score")
-_FEWEST_SCRAMBLES = 16
+_FEWEST_SCRAMBLES = 8
 
 
 class Options(TypedDict, total=False):
@@ -78,7 +78,7 @@ def make_plan(
         groups = terms // points
         terms, size = groups * points, groups * min(points, _power_of_two(largest // groups))
     else:
-        size = _even_size(terms, largest)
+        size = even_size(terms, largest)
         terms -= terms % size if stops else 0
     if terms / size >= 2**30:
         raise ValueError(f"n = {n:,} needs over 2**30 batches: raise batch_size.")
@@ -113,7 +113,7 @@ def _lanes_wanted(terms: int, outputs: int) -> int:
     return min(max(8 * tail_size(terms), min(terms, 256)), max(256, 2**18 // outputs))
 
 
-def _even_size(terms: int, largest: int) -> int:
+def even_size(terms: int, largest: int) -> int:
     """A batch size that divides the terms if a nearby one does, since then nothing is masked."""
     fewest = -(-terms // largest)
     counts = range(fewest, min(fewest + fewest // 2, fewest + 4096) + 1)

@@ -46,7 +46,9 @@ def describe(integrand: Program | None, point: Any) -> Outputs:
     sizes = [leaf.size for leaf in jax.tree.leaves(integrand.output)]
     discrete = not all(jnp.issubdtype(leaf.dtype, jnp.floating) for leaf in jax.tree.leaves(point))
     stepped = bool(found.jumps or found.kinks or discrete)
-    return Outputs(integrand.output, np.repeat(found.random_outputs, sizes), stepped)
+    return Outputs(
+        integrand.output, np.repeat(found.random_outputs, sizes), stepped, bool(found.jumps)
+    )
 
 
 class Problem(Node):

@@ -23,6 +23,7 @@ class Outputs(NamedTuple):
     spec: Any
     random: np.ndarray  # Whether each depends on the point at all.
     stepped: bool  # Whether they may be flat in places, so that equal terms prove nothing.
+    jumps: bool = False
 
 
 class Summary(NamedTuple):
@@ -88,7 +89,7 @@ def summarise(moments: Moments, form: Form, outputs: Outputs, most: int, count: 
         # term, or the odd point that a jump moves in or out.
         k = jnp.clip(verdict.shape[: len(mean)], 0, 0.5)
         unseen = (
-            (3 * k / (1 - k) + outputs.stepped) * verdict.peak / unit / lax.stop_gradient(total)
+            (1.5 * k / (1 - k) + outputs.jumps) * verdict.peak / unit / lax.stop_gradient(total)
         )
         error, df = safe_sqrt(error**2 + unseen**2), jnp.full_like(df, form.groups - 1)
     mean, error = _rescale(mean, jnp.maximum(error * unit, floor), log_scale, form.kind)

@@ -154,3 +154,15 @@ def test_hits_add_up_over_runs():
 def test_counts_of_stopped_runs_add_up():
     runs = [mc.integrate(key, jnp.exp, 0, 1, n=10**6, rtol=2e-3) for key in (KEY, keys(1)[0])]
     assert mc.combine(runs).n == runs[0].n + runs[1].n
+
+
+def test_long_arrays_and_their_derivatives():
+    x, logs = np.random.default_rng(1).random((2, 2_500_009)).astype(np.float32)
+    w = special.softmax(logs.astype(float))
+    estimate, mean = mc.weighted_mean(x, logs), w @ x
+    np.testing.assert_allclose(
+        [estimate.value, estimate.stderr], [mean, np.sqrt(w**2 @ (x - mean) ** 2)], rtol=1e-5
+    )
+    slopes = jax.grad(lambda logs: mc.weighted_mean(x, logs).value)(logs)
+    np.testing.assert_allclose(slopes, w * (x - mean), atol=1e-12)
+    assert mc.mean(np.sort(x)).value == approx(x.mean(dtype=float), rel=1e-6)

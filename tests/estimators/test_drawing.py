@@ -192,7 +192,7 @@ def test_intervals_cover_without_false_alarms(name, method):
     assert 0.93 <= covered(runs, truth).mean() <= 0.97
     assert runs.ok.mean() >= 0.99
     assert_mean(runs.value, truth)
-    assert runs.n == (9728 if method == "sobol" else 10**4)
+    assert runs.n == (9216 if method == "sobol" else 10**4)
 
 
 def test_antithetic_pairs_cancel_odd_parts():

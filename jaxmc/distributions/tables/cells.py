@@ -42,6 +42,12 @@ class Cells(NamedTuple):
     used: Array
 
     @property
+    def atom(self) -> Array:
+        """Whether the cell holds no float but its edges, so that all its mass is at one point."""
+        middle = self.inner + (self.outer - self.inner) / 2
+        return self.sliver | (middle == self.inner) | (middle == self.outer)
+
+    @property
     def direction(self) -> Array:
         return (1 - 2 * (self.half & 1)).astype(self.inner.dtype)
 

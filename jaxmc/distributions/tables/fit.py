@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxmc.core.arguments import Array
-from jaxmc.core.compiled import stored
+from jaxmc.core.compiled import over_rows, stored
 from jaxmc.core.special.elementary import by_width, polynomial
 from jaxmc.distributions.tables.measures import Masses
 
@@ -17,7 +17,7 @@ class Inverse(NamedTuple):
     """t = Σ coefficients[k] τᵏ⁺¹, where τ is the share of the cell's mass from its inner edge."""
 
     mass: Array
-    coefficients: Array
+    coefficients: list[Array]
     curved: Array  # Elsewhere the polynomial was not monotone, and a line stands in.
     error: Array
 
@@ -35,21 +35,22 @@ def fit(masses: Masses, curved: Array | None = None) -> Inverse:
         shares, t = jnp.where(curved, shares, even), jnp.where(curved, t, even)
     bend = stored(lambda: _through(list(shares[::2]), list(t[::2] - shares[::2])))
 
-    def judge() -> Inverse:
-        coefficients = [1 + bend[0], *bend[1:]]
-        misses = [
-            abs(shares[j] * polynomial(coefficients, shares[j]) - t[j])
-            * jnp.maximum(masses.density[j], total)
-            for j in range(1, len(t), 2)
-        ]
-        curve_error = 1.25 * functools.reduce(jnp.maximum, misses)
-        line_error = 1.25 * total * functools.reduce(jnp.maximum, list(abs(shares - t)))
-        kept = (curve_error < line_error) & _rises(coefficients) if curved is None else curved
-        chosen = jnp.stack([jnp.where(kept, c, k == 0) for k, c in enumerate(coefficients)])
-        error = jnp.where(filled, jnp.where(kept, curve_error, line_error), 0)
-        return Inverse(jnp.where(filled, total, 0), chosen, kept & filled, error)
+    coefficients = [1 + bend[0], *bend[1:]]
 
-    return stored(judge)
+    def errors() -> tuple[Array, Array]:
+        tests = slice(1, None, 2)
+        misses = abs(shares[tests] * polynomial(coefficients, shares[tests]) - t[tests])
+        return misses * jnp.maximum(masses.density[tests], total), abs(shares - t) * total
+
+    curve_error, line_error = (1.25 * over_rows(jnp.maximum, rows) for rows in stored(errors))
+    kept = (
+        stored(lambda: (curve_error < line_error) & _rises(coefficients))
+        if curved is None
+        else curved
+    )
+    chosen = stored(lambda: [jnp.where(kept, c, k == 0) for k, c in enumerate(coefficients)])
+    error = jnp.where(filled, jnp.where(kept, curve_error, line_error), 0)
+    return Inverse(jnp.where(filled, total, 0), chosen, kept & filled, error)
 
 
 def _through(x: list[Array], y: list[Array]) -> list[Array]:

@@ -10,11 +10,11 @@ from jax import lax
 from numpy.polynomial import legendre
 
 from jaxmc.core.arguments import Array
-from jaxmc.core.compiled import stored
+from jaxmc.core.compiled import over_rows, stored
 from jaxmc.core.node import Node
 from jaxmc.core.packing import take
 from jaxmc.core.program import Program
-from jaxmc.core.special.elementary import by_width, log
+from jaxmc.core.special.elementary import by_width, log, log1pmx_series
 from jaxmc.distributions.tables.cells import Cells, Geometry, Halves, geometry_of, motion_of
 
 
@@ -101,7 +101,7 @@ class DensityMeasure(Measure):
         x = stored(lambda: _nodes(cells, geometry, extended))
         raw = stored(lambda: self(x))
         logs = stored(lambda: _log_heights(raw, x, geometry, extended, cells.used))
-        peak = jnp.max(logs[1:-1], axis=0)
+        peak = stored(lambda: over_rows(jnp.maximum, logs[1:-1]))
         log_unit = jnp.max(peak)
         log_unit = jnp.where(log_unit > -jnp.inf, log_unit, 0)
         masses, coefficients = _integrate(logs[1:-1], x[1:-1], cells, geometry, log_unit)
@@ -127,8 +127,7 @@ class DensityMeasure(Measure):
                 error=error,
                 noise=jnp.zeros_like(error),
                 hidden=jnp.where(cells.sliver | (x[2] == x[1]), 0, hidden),
-                undefined=~functools.reduce(jnp.logical_and, list(raw[1:-1] < jnp.inf))
-                & cells.used,
+                undefined=~over_rows(jnp.logical_and, raw[1:-1] < jnp.inf) & cells.used,
                 divergent=jnp.where(decay <= 1e-3, edge, 0),
             )
 
@@ -224,7 +223,7 @@ def _integrate(
         # A node is rounded to the nearest float, which matters beside a pole and in a narrow peak.
         exact = geometry.distance * jnp.expm1(geometry.span * t)
         missed = (exact - (x - geometry.inner)) / (x - geometry.anchor)
-        shift = jnp.clip(slope * jnp.log1p(missed), -1, 1)
+        shift = jnp.clip(slope * (missed + log1pmx_series(missed)), -1, 1)
         return jnp.exp(logs - log_unit + shift)
 
     heights = stored(corrected)
@@ -236,10 +235,12 @@ def _integrate(
 
 def _hidden_height(logs: Array) -> Array:
     """A bound on the top of any sharp, log-concave peak beside a node that beats its neighbours."""
-    bounds = []
-    for left, here, right in zip(logs[:-2], logs[1:-1], logs[2:], strict=True):
+    left, here, right = logs[:-2], logs[1:-1], logs[2:]
+
+    def bounds() -> Array:
         drops = [jnp.where(side > -jnp.inf, here - side, 0) for side in (left, right)]
         drop = jnp.where(jnp.maximum(left, right) > -jnp.inf, jnp.maximum(*drops), jnp.inf)
         sharp = (here >= left) & (here >= right) & (here > -jnp.inf) & (drop > 4)
-        bounds.append(jnp.where(sharp, here + 3 * drop, -jnp.inf))
-    return functools.reduce(jnp.maximum, bounds)
+        return jnp.where(sharp, here + 3 * drop, -jnp.inf)
+
+    return over_rows(jnp.maximum, stored(bounds))

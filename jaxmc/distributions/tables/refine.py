@@ -8,6 +8,7 @@ from jax import lax
 from jaxmc.core.arguments import Array
 from jaxmc.core.compiled import stored
 from jaxmc.core.packing import take
+from jaxmc.core.special.elementary import log
 from jaxmc.core.status import Status, first_fault, flag
 from jaxmc.distributions.tables.cells import Cells, Halves, scan, split
 from jaxmc.distributions.tables.fit import Inverse, fit
@@ -39,7 +40,7 @@ def build(measure: Measure, halves: Halves, tolerance: Array, size: int) -> Mesh
     zero = jnp.zeros((), tolerance.dtype)
     blank = Inverse(
         jnp.zeros_like(cells.inner),
-        jnp.zeros((degree_for(zero), size), zero.dtype),
+        [jnp.zeros_like(cells.inner)] * degree_for(zero),
         jnp.zeros_like(cells.used),
         jnp.zeros_like(cells.inner),
     )
@@ -63,13 +64,12 @@ def _judge(
     eps, size = jnp.finfo(tolerance.dtype).eps, len(cells.used)
     below, above = jnp.cumsum(inverse.mass), lax.cumsum(inverse.mass, reverse=True)
     total = below[-1]
-    # No polynomial is needed in a cell that holds no float but its edges.
-    point = cells.sliver | (lax.nextafter(cells.inner, cells.outer) == cells.outer)
+    point = stored(lambda: cells.atom)
     misfit = jnp.where(point, 0, inverse.error)
     excess = jnp.maximum(misfit - doubts.noise, 0)
     tail = jnp.minimum(below, above)
     allowed = jnp.clip(_TAIL_ACCURACY * tail, 1e-7 * tolerance * total, tolerance * total)
-    needed = jnp.maximum(4 * excess, 8 * doubts.error)
+    allowed, needed = stored(lambda: (allowed, jnp.maximum(4 * excess, 8 * doubts.error)))
     unsure = doubts.hidden > 1e-2 * allowed
 
     # Until the highest peak is resolved, its cell may overstate the total many times over.
@@ -83,7 +83,7 @@ def _judge(
     accurate = (u_error <= tolerance) & ~jnp.any(doubts.hidden > tolerance * total)
 
     order = len(inverse.coefficients) + 1
-    parts = jnp.ceil(1.15 * (needed / allowed) ** (1 / order)).clip(2, _MOST_PARTS)
+    parts = jnp.ceil(1.3 * jnp.exp(log(needed / allowed) / order)).clip(2, _MOST_PARTS)
     parts = jnp.where(unsure, 8, jnp.where(needed > allowed, parts, 1))
     extra = jnp.where(kept & ~point, parts - 1, 0)
     urgent = jnp.where(unsure | (needed > tolerance * total), extra, 0)
@@ -94,7 +94,9 @@ def _judge(
     granted = jnp.minimum(granted, room).astype(jnp.int32)
     parts = kept.astype(jnp.int32) + jnp.diff(granted, prepend=0)
 
-    invalid = ~(total > 0) | _undefined(doubts, cells, halves, inverse.mass, tolerance * total)
+    invalid = ~(total > 0) | _undefined(
+        doubts, cells, halves, inverse.mass, (below, above), 1e-3 * tolerance * total
+    )
     invalid |= jnp.max(doubts.divergent) > 1e-3 * tolerance * total
     status = first_fault(
         flag(invalid, Status.INVALID_DENSITY),
@@ -108,22 +110,24 @@ def _judge(
 
 
 def _undefined(
-    doubts: Doubts, cells: Cells, halves: Halves, mass: Array, tolerance: Array
+    doubts: Doubts,
+    cells: Cells,
+    halves: Halves,
+    mass: Array,
+    sides: tuple[Array, Array],
+    small: Array,
 ) -> Array:
     """Whether the function is NaN where it matters.
 
-    Formulas overflow at extreme arguments, so NaN is let pass beyond the point at which the mass
-    has died away, provided that its half segment is defined somewhere.
+    Formulas overflow at extreme arguments. So away from any mass, NaN is let pass very near an
+    anchor, very far from it, and beyond the point at which the mass has died away.
     """
-    index, count = jnp.arange(len(mass), dtype=jnp.int32), len(halves.live)
-
-    def check() -> Array:
-        own = cells.half == jnp.arange(count)[:, None]
-        heavy = own & (mass > 1e-3 * tolerance)
-        first = jnp.min(jnp.where(heavy, index, len(mass)), axis=1)
-        last = jnp.max(jnp.where(heavy, index, -2), axis=1)
-        amid = (index >= take(first, cells.half) - 1) & (index <= take(last, cells.half) + 1)
-        nowhere = ~jnp.any(own & cells.used & ~doubts.undefined, axis=1)
-        return jnp.any(doubts.undefined & (amid | take(nowhere, cells.half)))
-
-    return lax.cond(jnp.any(doubts.undefined), check, lambda: jnp.bool_(False))
+    padded = jnp.pad(mass, 1)
+    beside_mass = padded[:-2] + mass + padded[2:] > small
+    distance = abs(cells.inner - take(halves.anchor, cells.half))
+    own = stored(lambda: jnp.where(cells.half == jnp.arange(len(halves.live))[:, None], mass, 0))
+    passed = (jnp.where(cells.half & 1, *sides) < small) & (
+        take(own.sum(axis=1), cells.half) > small
+    )
+    excused = ~beside_mass & ((distance < 1e-9) | (distance > 1e9) | passed)
+    return jnp.any(stored(lambda: doubts.undefined & ~excused))

@@ -9,7 +9,7 @@ from jax import lax
 from jaxmc.core.arguments import Array, Shape
 from jaxmc.core.compiled import compiled, stored
 from jaxmc.core.derivatives import moving_leaves, poison, tangent_of, with_rule
-from jaxmc.core.jumps import analyse, smooth
+from jaxmc.core.jumps import analyse
 from jaxmc.core.packing import take
 from jaxmc.core.printing import parameter_text
 from jaxmc.core.search import cell_of
@@ -28,11 +28,11 @@ class Lookup(NamedTuple):
 
     starts: Array  # Where each cell begins: as an upper tail, then as a lower tail.
     inverse_mass: Array
-    coefficients: Array
+    coefficients: list[Array]
     log_normalizer: Array
 
 
-def lookup_of(mass: Array, coefficients: Array, log_unit: Array) -> Lookup:
+def lookup_of(mass: Array, coefficients: list[Array], log_unit: Array) -> Lookup:
     total = mass.sum()
     share = stored(lambda: mass / total)
     below = jnp.concatenate([jnp.zeros(1, mass.dtype), jnp.cumsum(share)[:-1]])
@@ -155,8 +155,7 @@ class Table(Univariate):
         cells, halves = lax.stop_gradient(self._cells), self._halves()
         anchor, inner, distance, span = geometry_of(cells, halves)
         shift, stretch = motion_of(cells, halves)
-        # A cell with no float inside is an atom, and a CDF puts an atom at the upper edge.
-        atom = cells.sliver | (lax.nextafter(inner, cells.outer) == cells.outer)
+        atom = cells.atom  # A CDF puts an atom at the upper edge.
         inner, outer = (
             jnp.where(atom, jnp.maximum(inner, cells.outer), edge) for edge in (inner, cells.outer)
         )
@@ -165,22 +164,11 @@ class Table(Univariate):
 
     def _quantile(self, tail: Array) -> Array:
         lookup, (inner, outer, distance, span) = self._lookup(), stored(self._edges)
-        size = len(span)
-        powers = stored(lambda: list(lookup.coefficients * span))
+        powers = stored(lambda: [c * span for c in lookup.coefficients])
         entry = cell_of(lookup.starts, tail)
-
-        def locate() -> Array:
-            cell = jnp.where(entry < size, entry, entry - size)
-            share = (tail - take(lookup.starts, entry)) * take(lookup.inverse_mass, cell)
-            start, stop, reach = take(inner, cell), take(outer, cell), take(distance, cell)
-            share = jnp.where(share > 1, 1, share)
-            share = jnp.where(reach < 0, 1 - share, share)
-            x = start + reach * jnp.expm1(
-                share * polynomial([take(c, cell) for c in powers], share)
-            )
-            return jnp.where(jnp.where(reach < 0, x < stop, x > stop), stop, x)
-
-        return stored(smooth(locate))
+        return _locate_stored(
+            tail, entry, lookup._replace(coefficients=powers), inner, outer, distance
+        )
 
     def _invert(self, log_tail: Array, upper: Array) -> Array:
         return self._quantile(signed_tail(log_tail, upper))
@@ -201,6 +189,28 @@ class Table(Univariate):
         below = take(lookup.starts, cell + size) + share * mass
         tail = jnp.where(upper, following + (1 - share) * mass, below)
         return jnp.where(tail > 0, log(jnp.where(tail > 0, jnp.minimum(tail, 1), 1)), -jnp.inf)
+
+
+def _locate(
+    tail: Array, entry: Array, lookup: Lookup, inner: Array, outer: Array, distance: Array
+) -> Array:
+    """The point at a signed tail, given its entry in `lookup`, whose polynomials give span · t."""
+    cell = jnp.where(entry < len(inner), entry, entry - len(inner))
+    share = (tail - take(lookup.starts, entry)) * take(lookup.inverse_mass, cell)
+    start, stop, reach = take(inner, cell), take(outer, cell), take(distance, cell)
+    share = jnp.where(share > 1, 1, share)
+    share = jnp.where(reach < 0, 1 - share, share)
+    x = start + reach * jnp.expm1(
+        share * polynomial([take(c, cell) for c in lookup.coefficients], share)
+    )
+    return jnp.where(jnp.where(reach < 0, x < stop, x > stop), stop, x)
+
+
+# A derivative through `stored` would write out every intermediate array.
+_locate_stored = with_rule(
+    lambda *args: stored(lambda: _locate(*args)),
+    lambda _, args, tangents: tangent_of(lambda args: _locate(*args), args, tangents),
+)
 
 
 def _solve(coefficients: list[Array], t: Array) -> Array:
