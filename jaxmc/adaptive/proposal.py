@@ -21,7 +21,7 @@ from jaxmc.points.stream import Stream
 
 MOST_DIMENSIONS = 128
 _MOST_ROUNDS = 300
-_SETTLING_ROUNDS = 8
+_SETTLING_ROUNDS = 20
 
 
 def fit_proposal(
@@ -40,8 +40,8 @@ def fit_proposal(
         target: A distribution, or a function that gives the log density of one point.
         start: A point (an array or a pytree) of up to 128 numbers; or a distribution, such as the
             prior, which is the better way to find separate modes.
-        n: Draws in each round: by default 8,192, or 8 d² in d dimensions if that is more.
-        components: How many to fit: by default up to 6, and fewer in high dimensions.
+        n: Draws in each round: by default 16,384, or 8 d² in d dimensions if that is more.
+        components: How many to fit: by default up to 10, and fewer in high dimensions.
 
     Examples:
         >>> log_posterior = lambda x: -jnp.sum((x - 40) ** 2) / 0.02
@@ -67,9 +67,9 @@ def fit_proposal(
         point = start = jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), start)
     point = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, dtype), point)
     dim = as_count("The number of coordinates in start", elements(point), most=MOST_DIMENSIONS)
-    size = max(8192, 8 * dim**2) if n is None else as_count("n", n, least=16 * dim, most=2**22)
+    size = max(16384, 8 * dim**2) if n is None else as_count("n", n, least=16 * dim, most=2**22)
     count = (
-        min(6, max(1, size // (8 * dim**2)))
+        min(10, max(1, size // max(16 * dim**2, 256)))
         if components is None
         else as_count("components", components, most=64)
     )

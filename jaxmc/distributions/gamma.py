@@ -8,9 +8,10 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxmc.core.arguments import Array, Shape, as_parameters
-from jaxmc.core.compiled import when
-from jaxmc.core.derivatives import implicit
+from jaxmc.core.compiled import stored, when
+from jaxmc.core.derivatives import with_rule
 from jaxmc.core.jumps import smooth
+from jaxmc.core.packing import take
 from jaxmc.core.special import incomplete, normal, stirling
 from jaxmc.core.special.elementary import log, log1pmx, log_above, log_ratio
 from jaxmc.core.special.inverse import beta_quantile
@@ -20,6 +21,8 @@ from jaxmc.distributions.retry import until_accepted
 from jaxmc.distributions.univariate import Univariate, everywhere, positive
 from jaxmc.points import tails
 from jaxmc.points.stream import Stream
+
+_GRID = 2048
 
 
 class Gamma(Univariate):
@@ -193,13 +196,45 @@ def gamma_parts(stream: Stream, a: Array, shape: Shape) -> tuple[Array, Array]:
     def shrink() -> Array:
         return log_above(stream.fold(1).tails(shape, a.dtype)) * jnp.where(small, 1 / fixed, 0)
 
-    return base, implicit(_log_tail_of_parts, when(~everywhere(~small), shrink), (a, base))
+    return base, _moving_factor(when(~everywhere(~small), shrink), base, a)
 
 
-def _log_tail_of_parts(log_factor: Array, parameters: tuple[Array, Array]) -> Array:
-    a, base = parameters
-    z = log_ratio((base - a) / a, base, a) + log_factor
-    return incomplete.log_tail(a, incomplete.gamma_limit(a), z, lax.stop_gradient(z) > 0)
+def _log_slope(a: Array, z: Array) -> Array:
+    """d log x/da at a fixed quantile, for x = a exp(z): the implicit derivative."""
+    limit, upper = incomplete.gamma_limit(a), lax.stop_gradient(z) > 0
+    log_tail, change = jax.jvp(
+        lambda a: incomplete.log_tail(a, limit, z, upper), (a,), (jnp.ones_like(a),)
+    )
+    return 1 / a + jnp.where(upper, change, -change) * jnp.exp(
+        log_tail - incomplete.log_density(a, limit, z)[0]
+    )
+
+
+def _interpolated_log_slope(a: Array, z: Array) -> Array:
+    """The same for many draws that share one `a`, by cubics through a grid that spans them."""
+    fixed = lax.stop_gradient(a)
+    centre, width = jnp.log1p(1 / fixed), lax.rsqrt(1 + fixed)
+    distance = (z - centre) / width
+    sign = jnp.where(distance < 0, -1, 1)
+    warped = stored(lambda: sign * log(sign * distance + jnp.sqrt(1 + distance**2)))  # asinh
+    low, high = lax.stop_gradient((warped.min() - 0.1, warped.max() + 0.1))
+    step = (high - low) / (_GRID - 3)
+    slopes = _log_slope(
+        a, centre + width * jnp.sinh(low + step * jnp.arange(-1, _GRID - 1, dtype=z.dtype))
+    )
+    place = (warped - low) / step
+    cell = jnp.clip(place.astype(jnp.int32), 0, _GRID - 4)
+    t, (w, x, y, v) = place - cell, (take(slopes, cell + k) for k in range(4))
+    return x + t * ((y - x) + (t - 1) / 6 * ((2 - t) * (w - 2 * x + y) + (1 + t) * (x - 2 * y + v)))
+
+
+def _factor_tangent(log_factor: Array, primals: Any, tangents: Any) -> Array:
+    _, base, a = primals
+    slope = _interpolated_log_slope if not a.ndim and base.size > 4 * _GRID else _log_slope
+    return slope(a, log_ratio((base - a) / a, base, a) + log_factor) * tangents[2]
+
+
+_moving_factor = with_rule(lambda log_factor, base, a: log_factor, _factor_tangent)
 
 
 @smooth

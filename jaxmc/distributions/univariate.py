@@ -16,6 +16,7 @@ from jaxmc.core.jumps import smooth
 from jaxmc.core.search import first_float, first_integer
 from jaxmc.core.special.elementary import log
 from jaxmc.distributions.base import Native, evaluate, in_batches
+from jaxmc.points import tails
 from jaxmc.points.stream import Stream
 
 LARGEST_COUNT = 2**31 - 2
@@ -124,7 +125,7 @@ class Univariate(Native):
             inner = jnp.where((u > 0) & (u < 1), u, 0.25)
             # The level that a step meets exactly has been rounded to the floats near 1.
             nudge = jnp.finfo(u.dtype).epsneg / (-2 if upper else 2) if self._discrete else 0
-            tail = jnp.where(inner > 0.5, (inner - 1) - nudge, inner)
+            tail = tails.from_unit(inner) - jnp.where(inner > 0.5, nudge, 0)
             x = self._quantile(-tail if upper else tail).astype(u.dtype)
             first, last = self._bounds()[:: -1 if upper else 1]
             x = jnp.where(u == 0, first, jnp.where(u == 1, last, x)).astype(u.dtype)
@@ -136,8 +137,8 @@ class Univariate(Native):
     def _uniform_dim(self) -> int | None:
         return None if self._discrete else super()._uniform_dim
 
-    def _transform(self, tails: Array) -> Any:
-        return self._quantile(tails.reshape(len(tails), *self._shape))
+    def _transform(self, signed: Array) -> Any:
+        return self._quantile(signed.reshape(len(signed), *self._shape))
 
     def _draw(self, stream: Stream, n: int) -> Any:
         return self._quantile(stream.tails((n, *self._shape), self._dtype))

@@ -71,6 +71,22 @@ def log_mean_exp(log_weights: ArrayLike) -> Estimate:
     return _checked(_log_mean_exp(as_log_weights(log_weights, least=2)))
 
 
+@compiled()
+def running_means(values: Any, log_weights: Any, counts: Any) -> Estimate:
+    """For each count, the estimate from that many of a vector's first terms."""
+    kind = Kind.PLAIN if log_weights is None else Kind.NORMALIZED
+    outputs = Outputs(spec_of(values, leading=1), np.ones(1, bool), stepped=False)
+
+    def of_first(count: Array) -> Estimate:
+        valid = jnp.arange(len(values)) < count
+        logs = None if log_weights is None else jnp.where(valid, log_weights, -jnp.inf)
+        terms = Terms(jnp.where(valid, values, values[0])[None], logs, valid=valid)
+        summary = summary_of(terms, kind, outputs, None, count)
+        return summary.estimate(outputs, kind, Count(0, (1, count)))
+
+    return lax.map(of_first, counts)
+
+
 def summary_of(
     terms: Terms, kind: Kind, outputs: Outputs, covariance: bool | None, count: Any = None
 ) -> Summary:

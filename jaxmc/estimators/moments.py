@@ -16,6 +16,7 @@ from jax import lax
 
 from jaxmc.core.arguments import Array
 from jaxmc.core.compiled import stored
+from jaxmc.core.derivatives import is_moving, still, with_rule
 
 
 class Kind(enum.Enum):
@@ -202,12 +203,24 @@ def _sum_together(summands: Callable[..., Any], arrays: tuple[Any, ...], groups:
     def partial_sums() -> Any:
         folded = (x.reshape(*x.shape[:-1], groups, rows, -1) if jnp.ndim(x) else x for x in arrays)
         parts, structure = jax.tree.flatten(summands(*folded))
-        if parts:
-            zeros, axis = [np.zeros((), part.dtype) for part in parts], parts[0].ndim - 2
-            parts = lax.reduce(parts, zeros, lambda a, b: list(map(lax.add, a, b)), (axis,))
-        return structure.unflatten(parts)
+        return structure.unflatten(_add_rows(parts) if parts else [])
 
     return jax.tree.map(lambda part: part.sum(axis=-1), stored(partial_sums))
+
+
+def _add_rows_together(parts: list[Array]) -> list[Array]:
+    zeros, axis = [np.zeros((), part.dtype) for part in parts], parts[0].ndim - 2
+    return lax.reduce(parts, zeros, lambda a, b: list(map(lax.add, a, b)), (axis,))
+
+
+def _add_rows_apart(sums: list[Array], _: Any, tangents: Any) -> list[Any]:
+    pairs = zip(sums, tangents[0], strict=True)
+    return [
+        tangent.sum(axis=-2) if is_moving(tangent) else still(total) for total, tangent in pairs
+    ]
+
+
+_add_rows = with_rule(_add_rows_together, _add_rows_apart)
 
 
 def nothing(like: Moments) -> Moments:

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxmc.core.arguments import Array, Shape
@@ -13,6 +14,9 @@ from jaxmc.core.compiled import stored
 from jaxmc.core.node import Node
 from jaxmc.points import tails
 from jaxmc.points.philox import philox
+
+# Away from the counters that jax.random itself uses with a Philox key.
+_ROOT: tuple[Any, ...] = (np.uint32(0), np.uint32(0), np.uint32(2**32 - 1))
 
 
 class Stream(Node):
@@ -24,18 +28,21 @@ class Stream(Node):
     _static = ("depth",)
 
     def __init__(self, key: Array) -> None:
-        words = jax.random.bits(key, (2,), jnp.uint32)
+        # Philox gives independent streams even for keys 0, 1, 2, so the words serve as they are.
+        words = [*jax.random.key_data(key), *[jnp.uint32(0)] * 5][:6]
+        if len(jax.random.key_data(key)) > 2:
+            words = list(philox(words[:2], words[2:]))
         self.key = (words[0], words[1])
-        self.path = (jnp.uint32(0),) * 3
+        self.path = _ROOT
         self.depth = 0
 
     def fold(self, index: Any) -> "Stream":
-        """An independent stream for each `index` from 0 to 2³² − 2."""
+        """An independent stream for each `index` from 0 to 2³² − 3."""
         key, path, depth = self.key, self.path, self.depth
         if depth == len(path):
             # The counter is full, so a block that no array reaches becomes a new key.
             words = philox(key, (jnp.uint32(2**32 - 1), *path))
-            key, path, depth = (words[0], words[1]), (jnp.uint32(0),) * 3, 0
+            key, path, depth = (words[0], words[1]), _ROOT, 0
         step = jnp.asarray(index).astype(jnp.uint32) + 1
         return self._replace(
             key=key, path=(*path[:depth], step, *path[depth + 1 :]), depth=depth + 1

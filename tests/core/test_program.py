@@ -78,3 +78,11 @@ def test_closures_over_traced_floats_integers_and_keys():
 
     for index, key in zip((2, 3), keys(2), strict=True):
         assert jax.grad(value)(1.0, index, key) == approx(index / 2, abs=4 * index * 1e-3)
+
+
+def test_no_tracer_outlives_its_trace():
+    def value(t):
+        return mc.integrate(KEY, lambda x: jax.nn.relu(t * x) + 1, 0, 1, n=333).value
+
+    with jax.checking_leaks():
+        assert jax.jit(jax.grad(value))(2.0) == approx(0.5, abs=4 * (12 * 333) ** -0.5)

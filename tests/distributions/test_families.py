@@ -201,7 +201,6 @@ def test_long_samples_are_made_of_independent_batches():
 @pytest.mark.parametrize(
     ("of_draws", "at", "slope"),
     [
-        (lambda a: mc.Gamma(a, 2.0).sample(KEY, 10**5), 2.5, 0.5),
         (lambda a: jnp.log(mc.Gamma(a, 1.0).sample(KEY, 10**5)), 0.3, special.polygamma(1, 0.3)),
         (lambda a: mc.Gamma(a, 2.0).sample(KEY, 10**5), 1e4, 0.5),
         (lambda a: mc.Beta(a, 3.0).sample(KEY, 10**5), 0.5, 3 / 3.5**2),
@@ -219,3 +218,11 @@ def test_long_samples_are_made_of_independent_batches():
 )
 def test_pathwise_derivatives_of_draws(of_draws, at, slope):
     assert_mean(jax.jvp(of_draws, (at,), (1.0,))[1], slope, most_error=0.02 * abs(slope))
+
+
+def test_the_shape_derivative_of_each_gamma_draw(x64):
+    slopes = jax.jit(lambda a: jax.jvp(lambda a: mc.Gamma(a).sample(KEY, 10**4), (a,), (1.0,)))
+    for a in (0.05, 1.0, 40.0):
+        x, found = map(np.asarray, slopes(a))
+        up, down = (stats.gamma(a * (1 + h)).ppf(stats.gamma(a).cdf(x)) for h in (1e-5, -1e-5))
+        np.testing.assert_allclose(found, (up - down) / (2e-5 * a), rtol=1e-5)

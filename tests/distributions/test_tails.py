@@ -145,7 +145,9 @@ def test_shape_derivatives_of_quantiles(ours, theirs, values, dtype):
 
 def test_second_shape_derivative_and_density(x64):
     exact = mp.diff(lambda a: gamma_tails(2, a)[0], 3, 2)
-    assert jax.hessian(lambda a: mc.Gamma(a).cdf(2.0))(3.0) == approx(float(exact), rel=1e-9)
+    assert jax.jacfwd(jax.jacfwd(lambda a: mc.Gamma(a).cdf(2.0)))(3.0) == approx(
+        float(exact), rel=1e-9
+    )
     x = jnp.array([-2.0, 0.0, 1.0])
     np.testing.assert_allclose(
         jax.vmap(jax.grad(mc.StudentT(3).cdf))(x), stats.t(3).pdf(x), rtol=1e-9

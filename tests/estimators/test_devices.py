@@ -21,8 +21,8 @@ def mesh_of(*shape, kind=AxisType.Auto):
     return jax.make_mesh(shape, tuple("xy"[: len(shape)]), (kind,) * len(shape), devices=devices)
 
 
-@pytest.mark.parametrize("method", ["mc", "sobol"])
-def test_any_number_of_devices_gives_one_estimate(method):
+@pytest.mark.parametrize(("method", "shape"), [("mc", (2, 4)), ("sobol", (2,))])
+def test_any_number_of_devices_gives_one_estimate(method, shape):
     def run(m, mesh):
         options = {"n": 100_003, "batch_size": 8192, "method": method, "mesh": mesh}
         estimate = mc.self_normalized(
@@ -38,11 +38,9 @@ def test_any_number_of_devices_gives_one_estimate(method):
         (value, estimate), slope = jax.value_and_grad(run, has_aux=True)(0.5, mesh)
         return [value, slope, estimate.ess, estimate.pareto_k, estimate.stderr]
 
-    alone = summary(None)
-    for mesh in (mesh_of(2), mesh_of(2, 4, kind=AxisType.Explicit)):
-        shared = summary(mesh)
-        np.testing.assert_allclose(shared[:3], alone[:3], rtol=1e-5)
-        np.testing.assert_allclose(shared[3:], alone[3:], rtol=1e-2)
+    alone, shared = summary(None), summary(mesh_of(*shape, kind=AxisType.Explicit))
+    np.testing.assert_allclose(shared[:3], alone[:3], rtol=1e-5)
+    np.testing.assert_allclose(shared[3:], alone[3:], rtol=1e-2)
 
 
 def test_stopping_and_a_mesh_in_context():

@@ -50,14 +50,14 @@ def test_weighted_variances_are_the_closed_forms():
 
 
 def test_ten_billion_draws_in_float32():
-    estimate = mc.expectation(KEY, lambda u: u, mc.Uniform(0, 1), n=10**10, batch_size=2**18)
+    estimate = mc.expectation(KEY, lambda u: u, mc.Uniform(0, 1), n=10**10)
     assert_near(estimate, 0.5)
     assert estimate.n == 10**10
     assert estimate.stderr == approx((12e10) ** -0.5, rel=1e-4)
 
 
-def test_a_million_tiny_batches_lose_nothing():
-    estimate = mc.expectation(KEY, lambda u: 100 + u, mc.Uniform(0, 1), n=4 * 10**6, batch_size=8)
+def test_many_tiny_batches_lose_nothing():
+    estimate = mc.expectation(KEY, lambda u: 100 + u, mc.Uniform(0, 1), n=10**6, batch_size=4)
     assert_near(estimate, 100.5)
     assert estimate.term_variance == approx(1 / 12, rel=2e-3)
 

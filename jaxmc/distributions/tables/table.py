@@ -236,14 +236,15 @@ def _refit(table: Table) -> Lookup:
 def _motion(_: Lookup, primals: tuple[Table], tangents: tuple[Table]) -> Lookup:
     """Hold the cells still and let their masses move: F(x) = u then gives dx = −dF/p."""
     (table,), (tangent,) = primals, tangents
-    if not table._asserted and not moving_leaves((tangent.low, tangent.high, tangent.breakpoints)):
+    if not table._asserted and not moving_leaves(tangent.breakpoints):
         moving = moving_leaves(tangent._measure)
         for jump in analyse(Measure.__call__, table._measure, table.low).jumps:
             if jump.moved_by & moving:
                 raise ValueError(
                     f"The function given to {table._label} has {jump.operation} that depends on a "
                     "differentiated value, so it may jump at a point that moves. Pass that point "
-                    "as a bound or in breakpoints, or assert continuity with gradient='pathwise'."
+                    "in breakpoints, or, if the function is continuous between its bounds, assert "
+                    "that with gradient='pathwise'."
                 )
     return tangent_of(lambda table: poison(_refit_compiled(table), table.ok), table, tangent)
 

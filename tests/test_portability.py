@@ -1,0 +1,106 @@
+"""Every public function lowers for every backend, whatever the caller's promotion settings."""
+
+import doctest
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jaxmc as mc
+from tests.support import KEY
+
+N = 64
+
+
+def families(key, t):
+    one = mc.Normal(t, [1.0, 2.0])
+    lines = [mc.Uniform(0, t), mc.Exponential(t), mc.Gamma(t), mc.Beta(t, 2), mc.StudentT(t)]
+    lines += [mc.Poisson(t), mc.Binomial(5, t), mc.Categorical(logits=jnp.stack([t, t]))]
+    lines += [
+        mc.Truncated(one, 0, 1),
+        mc.Mixture([1, 1], lines[:2]),
+        mc.from_quantile(lambda u: t * u),
+    ]
+    lines += [mc.from_cdf(lambda x: x**t, 0, 1), mc.from_log_density(lambda x: t * x, 0, 1)]
+    vectors = [
+        mc.MultivariateNormal(t, jnp.eye(2)),
+        mc.MultivariateStudentT(t, 0, jnp.eye(2)),
+        mc.Dirichlet([t, t]),
+    ]
+    draws = [dist.sample(key, 3) for dist in [one, *lines, *vectors]]
+    return (
+        draws,
+        [dist.log_prob(jnp.ones((3, 2))) for dist in vectors],
+        lines[2].quantile(t),
+        lines[5].sf(t),
+    )
+
+
+def estimators(key, t):
+    q = mc.MultivariateNormal(t, jnp.eye(2))
+    return [
+        mc.integrate(key, jnp.exp, [0, 0], t, n=N, method="sobol", rtol=0.1),
+        mc.expectation(key, jnp.exp, q, n=N, control=(jnp.sum, 2 * t)),
+        mc.importance(key, jnp.exp, mc.Normal(0, 1), mc.Uniform(-9, t), n=N, method="antithetic"),
+        mc.self_normalized(key, jnp.exp, q, q, n=N).interval(),
+        mc.value_and_grad(
+            lambda key, t: mc.log_evidence(key, lambda x: -t * jnp.sum(x * x), q, n=N)
+        )(key, t),
+        mc.iwae_bound(key, q, q, n=N),
+    ]
+
+
+def arrays(key, t):
+    x = t * mc.sobol(key, n=N, dim=2)
+    logs = mc.log_weights(mc.Normal(0, 1), mc.Normal(t, 1), x)
+    pooled = mc.combine([mc.mean(x), mc.mean(x + t)])
+    results = [mc.weighted_mean(x, logs), mc.log_mean_exp(logs), mc.ess(logs), mc.psis(logs)]
+    return (
+        results,
+        mc.delta(jnp.prod, pooled).cov,
+        pooled.term_variance,
+        mc.resample(key, logs, n=N),
+    )
+
+
+def rejection(key, t):
+    p, q = mc.Normal(0, t), mc.Normal(0, 2)
+    return mc.rejection_mask(key, p, q, n=N, log_m=2).mean(jnp.exp), mc.rejection_sample(
+        key, p, q, n=N
+    )
+
+
+def adaptation(key, t):
+    return [
+        mc.fit_vegas(key, jnp.exp, 0, t, n=1000).sample(key),
+        mc.adaptive_integrate(key, jnp.prod, [0, 0], t, n=1000),
+        mc.fit_proposal(key, mc.Normal(t, 1), 0.0).sample(key),
+        mc.rare_event(key, lambda x: t - x, mc.Normal(0, 1), n=2000),
+    ]
+
+
+@pytest.mark.parametrize("calls", [families, estimators, arrays, rejection, adaptation])
+def test_export_under_strict_promotion(calls):
+    program = jax.jit(lambda key, t: jax.tree.leaves(calls(key, t)))
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        text = jax.export.export(program, platforms=["cpu", "cuda", "tpu"])(KEY, 0.5).mlir_module()
+    assert "callback" not in text
+    # On a GPU or TPU any other precision would round the factors to a few digits.
+    assert all("HIGHEST" in line for line in re.findall(r"stablehlo\.dot_general.*", text))
+
+
+def test_float32_parameters_stay_float32_under_x64(x64):
+    t = jnp.float32(0.5)
+    results = [
+        mc.integrate(KEY, jnp.exp, 0, t, n=N),
+        mc.self_normalized(KEY, jnp.sin, mc.Normal(t, 1), mc.StudentT(4, t), n=N, batch_size=20),
+        mc.from_log_density(lambda x: -t * x, 0, 1).sample(KEY),
+        mc.rejection_sample(KEY, mc.Beta(t + 1, 2), mc.Uniform(0, 2 * t), n=N, log_m=1).samples,
+    ]
+    assert jnp.dtype("float64") not in {leaf.dtype for leaf in jax.tree.leaves(results)}
+
+
+@pytest.mark.parametrize("name", mc.__all__)
+def test_every_public_name_has_an_example(name):
+    assert doctest.DocTestParser().get_examples(getattr(mc, name).__doc__)
