@@ -44,13 +44,41 @@ def _genz(dim: int = 6) -> dict[str, Problem]:
     corners = np.array(np.meshgrid(*[[0, 1]] * dim)).reshape(dim, -1).T
     ends = np.append(w[:2], np.ones(dim - 2))
     families = {
-        "oscillatory": (lambda xp, x: xp.cos(x @ a[0] + 1), np.real(np.exp(1j) * np.prod(np.expm1(1j * a[0]) / (1j * a[0]))), 1e-4),
-        "product peak": (lambda xp, x: (1 / (a[1] ** -2 + (x - w) ** 2)).prod(-1), np.prod(a[1] * (np.arctan(a[1] * w) + np.arctan(a[1] * (1 - w)))), 1e-5),
-        "corner peak": (lambda xp, x: (1 + x @ a[2]) ** -(dim + 1), np.sum((-1) ** corners.sum(1) / (1 + corners @ a[2])) / special.factorial(dim) / a[2].prod(), 1e-4),
-        "Gaussian": (lambda xp, x: xp.exp(-((x - w) ** 2) @ a[3] ** 2), np.prod(np.pi**0.5 / (2 * a[3]) * (special.erf(a[3] * w) + special.erf(a[3] * (1 - w)))), 1e-4),
-        "continuous": (lambda xp, x: xp.exp(-abs(x - w) @ a[4]), np.prod((2 - np.exp(-a[4] * w) - np.exp(-a[4] * (1 - w))) / a[4]), 1e-4),
-        "discontinuous": (lambda xp, x: xp.exp(x @ a[5]) * (x[..., 0] < w[0]) * (x[..., 1] < w[1]), np.prod(np.expm1(a[5] * ends) / a[5]), 1e-4),
-    }  # fmt: skip
+        "oscillatory": (
+            lambda xp, x: xp.cos(x @ a[0] + 1),
+            np.real(np.exp(1j) * np.prod(np.expm1(1j * a[0]) / (1j * a[0]))),
+            1e-4,
+        ),
+        "product peak": (
+            lambda xp, x: (1 / (a[1] ** -2 + (x - w) ** 2)).prod(-1),
+            np.prod(a[1] * (np.arctan(a[1] * w) + np.arctan(a[1] * (1 - w)))),
+            1e-5,
+        ),
+        "corner peak": (
+            lambda xp, x: (1 + x @ a[2]) ** -(dim + 1),
+            np.sum((-1) ** corners.sum(1) / (1 + corners @ a[2]))
+            / special.factorial(dim)
+            / a[2].prod(),
+            1e-4,
+        ),
+        "Gaussian": (
+            lambda xp, x: xp.exp(-((x - w) ** 2) @ a[3] ** 2),
+            np.prod(
+                np.pi**0.5 / (2 * a[3]) * (special.erf(a[3] * w) + special.erf(a[3] * (1 - w)))
+            ),
+            1e-4,
+        ),
+        "continuous": (
+            lambda xp, x: xp.exp(-abs(x - w) @ a[4]),
+            np.prod((2 - np.exp(-a[4] * w) - np.exp(-a[4] * (1 - w))) / a[4]),
+            1e-4,
+        ),
+        "discontinuous": (
+            lambda xp, x: xp.exp(x @ a[5]) * (x[..., 0] < w[0]) * (x[..., 1] < w[1]),
+            np.prod(np.expm1(a[5] * ends) / a[5]),
+            1e-4,
+        ),
+    }
     return {
         f"Genz {name}": Problem(f, dim, float(truth), tol)
         for name, (f, truth, tol) in families.items()

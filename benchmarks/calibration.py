@@ -13,8 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-if __name__ == "__main__":
-    sys.path[0] = str(Path(__file__).resolve().parents[1])
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import jax
 import jax.numpy as jnp
@@ -196,7 +195,8 @@ def main() -> None:
             )
             print(*lines[problem.hard][-1], sep=" | ", file=sys.stderr)
     header = "problem|n|textbook covers|jaxmc covers|flagged|silent misses"
-    text = f"Hard problems:\n\n{table(header, lines[True])}\n\nWell-behaved problems:\n\n{table(header, lines[False])}"
+    hard, easy = table(header, lines[True]), table(header, lines[False])
+    text = f"Hard problems:\n\n{hard}\n\nWell-behaved problems:\n\n{easy}"
     print(text)
     if options.markdown:
         options.markdown.write_text(text + "\n", encoding="utf-8")

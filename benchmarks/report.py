@@ -63,7 +63,8 @@ def throughput(results: list[dict[str, Any]]) -> str:
             header,
             ([name, *(_brief(own.get(name)) for own in settings.values())] for name in names),
         )
-    header = "row|jaxmc, ns|fastest peer, ns|ratio|target|JAX Philox, ns|others, ns|first call, s|cores|MB"
+    header = "row|jaxmc, ns|fastest peer, ns|ratio|target|JAX Philox, ns|others, ns"
+    header += "|first call, s|cores|MB"
     return "\n\n".join(
         f"{dtype}, n = {n:,}, {interface}:\n\n{table(header, map(throughput_line, own.values()))}"
         for (dtype, n, interface), own in settings.items()

@@ -43,9 +43,8 @@ start = {"theta": jnp.zeros(4), "gain": 0.0, "bias": jnp.zeros(4), "log_scale": 
 )
 best = mc.Normal(data.mean(axis=0), jnp.sqrt(2)).log_prob(data).sum(axis=1).mean()
 print(f"bound {bounds[0]:.3f} rises to {bounds[-1]:.3f}; the greatest log likelihood is {best:.3f}")
-print(
-    f"encoder gain {fitted['gain']:.3f} (exact 0.5), scale {jnp.exp(fitted['log_scale']):.3f} (0.707)"
-)
+gain, scale = fitted["gain"], jnp.exp(fitted["log_scale"])
+print(f"encoder gain {gain:.3f} (exact 0.5), scale {scale:.3f} (exact 0.707)")
 
 assert abs(bounds[-1] - best) < 0.01 and abs(fitted["gain"] - 0.5) < 0.02
 assert abs(fitted["theta"] - data.mean(axis=0)).max() < 0.02

@@ -1,4 +1,4 @@
-"""Pictures, with matplotlib. Each function draws on `ax`, or on a new figure, and returns the axes."""
+"""Pictures. Each function draws on `ax`, or on a new matplotlib figure, and returns the axes."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -173,7 +173,7 @@ def weight_tail(log_weights: Any, *, ax: Axes | None = None) -> Axes:
     logs = _vector("log_weights", log_weights).astype(float)
     shape, weights = float(psis(logs)[1]), np.sort(np.exp(logs - logs.max()))[::-1]
     weights /= weights.mean()
-    ranks = np.unique(np.geomspace(1, max(1, np.count_nonzero(weights) // 2), 400).astype(int))
+    ranks = np.unique(np.geomspace(1, max(1, int(np.count_nonzero(weights)) // 2), 400).astype(int))
     w, share = weights[ranks - 1], ranks / len(weights)
     start = np.searchsorted(ranks, min(len(weights) / 5, 3 * len(weights) ** 0.5)).clip(
         max=len(ranks) - 1

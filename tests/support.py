@@ -49,7 +49,7 @@ def ks_p(draws, cdf):
 
 def chi2_p(draws, dist):
     """χ² over up to 200 bins of a discrete SciPy distribution."""
-    edges = np.unique(dist.ppf(np.linspace(0, 1, 201)[1:-1].tolist() + [1e-4, 1 - 1e-4]))
+    edges = np.unique(dist.ppf([1e-4, *np.linspace(0, 1, 201)[1:-1], 1 - 1e-4]))
     edges = edges[dist.sf(edges) > 1e-5]
     expected = np.diff(dist.cdf(edges), prepend=0, append=1) * len(draws)
     seen = np.bincount(np.searchsorted(edges, np.asarray(draws)), minlength=len(expected))

@@ -8,7 +8,7 @@ from jax.scipy.linalg import solve_triangular
 
 from jaxmc.adaptive.tempering import DEFENCE, blend, floored, pick, shares
 from jaxmc.core.arguments import Array, as_tree
-from jaxmc.core.compiled import stored
+from jaxmc.core.fusion import stored
 from jaxmc.core.layout import flatten, unflatten
 from jaxmc.core.packing import take
 from jaxmc.core.special import normal
@@ -127,7 +127,7 @@ class StudentMixture(Clusters):
 
     @property
     def _point(self) -> Any:
-        return self._layout[1].unflatten(self._layout[0])
+        return jax.tree.unflatten(self._layout[1], self._layout[0])
 
     @property
     def _uniform_dim(self) -> int:

@@ -13,9 +13,10 @@ from jax import lax
 
 from jaxmc.adaptive.tempering import DEFENCE, blend, floored, pick, shares
 from jaxmc.core.arguments import Array
-from jaxmc.core.compiled import over_rows, stored
+from jaxmc.core.fusion import stored
 from jaxmc.core.packing import take
 from jaxmc.core.search import last_index
+from jaxmc.core.sums import over_rows
 from jaxmc.distributions.base import Native, over_points
 from jaxmc.distributions.box import Box
 from jaxmc.distributions.elementary import Uniform, strictly_between

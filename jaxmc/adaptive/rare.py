@@ -11,8 +11,9 @@ from jax.scipy.special import ndtr
 from jaxmc.adaptive.clusters import ShiftedNormals
 from jaxmc.adaptive.tempering import finite, temper
 from jaxmc.core.arguments import Array, as_count, as_key
-from jaxmc.core.compiled import compiled, is_traced, stored
+from jaxmc.core.compiled import compiled, is_traced
 from jaxmc.core.estimate import Count, Estimate
+from jaxmc.core.fusion import stored
 from jaxmc.core.jumps import smooth
 from jaxmc.core.program import Program
 from jaxmc.core.search import first_float

@@ -6,8 +6,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxmc.core.arguments import Array
-from jaxmc.core.compiled import over_rows, stored
+from jaxmc.core.fusion import stored
 from jaxmc.core.special.elementary import log
+from jaxmc.core.sums import over_rows
 
 _LEAST_POWER = 1e-12
 DEFENCE = 0.05
@@ -34,7 +35,7 @@ def finite(logs: Array) -> Array:
 def temper(
     base: Any, logs: Array, wanted: Any, least: Any = _LEAST_POWER, most: float = 1
 ) -> tuple[Array, Array]:
-    """Weights ∝ exp(base + β logs), for the largest β in [least, most] that keeps `wanted` draws."""
+    """Weights ∝ exp(base + β logs), at the largest β in [least, most] with `wanted` draws."""
     logs = logs - jnp.maximum(logs.max(), jnp.finfo(logs.dtype).min)
 
     def halve(step: Array, bracket: tuple[Array, Array]) -> tuple[Array, Array]:

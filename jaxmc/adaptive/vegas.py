@@ -11,8 +11,9 @@ from jax.typing import ArrayLike
 from jaxmc.adaptive.grid import Grid
 from jaxmc.adaptive.tempering import finite, temper, weigh
 from jaxmc.core.arguments import Array, as_count, as_key, elements
-from jaxmc.core.compiled import batch_elements, compiled, stored
+from jaxmc.core.compiled import batch_elements, compiled
 from jaxmc.core.estimate import Count, Estimate
+from jaxmc.core.fusion import stored
 from jaxmc.core.layout import to_rows
 from jaxmc.core.program import Program
 from jaxmc.core.special import normal
@@ -38,7 +39,7 @@ def fit_vegas(
 
     It is a mixture of VEGAS densities, each a product of one histogram for each axis. The fit aims
     at |f|^β and raises β to 1 only as fast as the draws stay spread out, so that no peak is lost to
-    a luckier one. A uniform component keeps a twentieth of the weight. It composes with Sobol points.
+    a luckier one. A uniform component keeps a twentieth of the weight. It takes Sobol points.
 
     Args:
         key: A PRNG key. Use another for the estimate.

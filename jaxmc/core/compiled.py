@@ -1,11 +1,10 @@
-"""How jaxmc's cores are compiled, and how they steer XLA's fusion on the CPU."""
+"""How jaxmc's cores are compiled, and how much they work on at once."""
 
 import functools
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import get_opaque_trace_state
 
@@ -50,33 +49,6 @@ def compiled(*static: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
     return decorate
 
 
-def when(needed: jax.Array, fn: Callable[[], T]) -> T:
-    """`fn()` if `needed`, else zeros of its shape without the work."""
-    traced_once = jax.jit(lambda: fn())
-    zeros = functools.partial(jax.tree.map, jnp.zeros_like, jax.eval_shape(traced_once))
-    return lax.cond(needed, traced_once, zeros)
-
-
-def stored(fn: Callable[[], T]) -> T:
-    """`fn()`, which the CPU computes in a loop of its own and writes to memory.
-
-    XLA's CPU code loses its vector instructions, or recomputes shared work, when a long
-    elementwise chain is fused into a reshape, a gather or a sum. It does not fuse across a
-    conditional. Other backends see a constant condition and drop it.
-    """
-    return when(opaque(jnp.bool_(True)), fn)
-
-
-def opaque(constant: jax.Array) -> jax.Array:
-    """A constant whose value only the CPU's compiler does not know."""
-    return lax.platform_dependent(constant, cpu=lax.optimization_barrier, default=lambda x: x)
-
-
-def over_rows(combine: jnp.ufunc, rows: jax.Array) -> jax.Array:
-    """Reduce axis 0. A short one is unrolled, since as a reduction it would not vectorise."""
-    return functools.reduce(combine, list(rows)) if len(rows) <= 32 else combine.reduce(rows)
-
-
 def is_traced(tree: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
@@ -102,7 +74,7 @@ def lanes_in_turn(fn: Callable[..., T], lane_elements: int) -> Callable[..., T]:
         def lane(varying: list[jax.Array]) -> T:
             own = iter(varying)
             mixed = [next(own) if flag else x for x, flag in zip(leaves, flags, strict=True)]
-            return fn(*structure.unflatten(mixed))
+            return fn(*jax.tree.unflatten(structure, mixed))
 
         fitting = max(1, min(lanes, batch_elements() // lane_elements))
         # A divisor leaves no remainder, which would be compiled a second time.

@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
-from jaxmc.core.compiled import lenient, opaque
+from jaxmc.core.compiled import lenient
+from jaxmc.core.fusion import opaque
 
 Array = jax.Array
 T = TypeVar("T")
@@ -30,7 +31,9 @@ def tangent_of(fn: Callable[[T], Any], primals: T, tangents: T) -> Any:
 
     def of_moving(values: list[Array]) -> Any:
         changed = dict(zip(moving, values, strict=True))
-        return fn(structure.unflatten([changed.get(i, leaf) for i, leaf in enumerate(leaves)]))
+        return fn(
+            jax.tree.unflatten(structure, [changed.get(i, leaf) for i, leaf in enumerate(leaves)])
+        )
 
     directions = jax.tree.leaves(tangents)
     return jax.jvp(of_moving, ([leaves[i] for i in moving],), ([directions[i] for i in moving],))[1]
@@ -96,7 +99,7 @@ def implicit(residual: Callable[[Array, Any], Array], root: Array, parameters: A
 
 
 def in_place(fn: Callable[[Any, Array], Array], parameters: Any, x: Array) -> Array:
-    """An elementwise `fn(parameters, x)` that overwrites x, since fresh memory costs more than it."""
+    """An elementwise `fn(parameters, x)` that overwrites x, since fresh memory is slow."""
 
     def once(parameters: Any, x: Array) -> Array:
         return jax.lax.fori_loop(

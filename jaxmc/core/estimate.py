@@ -50,8 +50,8 @@ class Count(Node):
 class Estimate(Node):
     """A value and its standard error, as a pytree. Estimators return it.
 
-    The interval at a level is value ± t · stderr, with t from Student's distribution on `df` degrees
-    of freedom. It can be trusted when `ok` is true.
+    The interval at a level is value ± t · stderr, with t from Student's distribution on `df`
+    degrees of freedom. It can be trusted when `ok` is true.
 
     Attributes:
         value: The estimate, shaped like the integrand's output; NaN if there is no valid result.

@@ -63,7 +63,7 @@ class Fingerprint:
     def _parameter(self, value: Any) -> Hashable:
         if isinstance(value, Jaxpr | ClosedJaxpr):
             if value not in _known:
-                jaxpr = getattr(value, "jaxpr", value)
+                jaxpr: Any = getattr(value, "jaxpr", value)
                 _known[value] = Fingerprint(jaxpr, getattr(value, "consts", ()))
             self.has_user_rules |= _known[value].has_user_rules
             return _known[value]

@@ -65,7 +65,9 @@ class Analysis(NamedTuple):
 def analyse(fn: Callable[[Any, Any], Any], parameters: Any, point: Any) -> Analysis:
     """The breaks that reach the result of `fn(parameters, point)`."""
     closed = jax.make_jaxpr(lambda *args: fn(*args))(parameters, point)
-    inputs = [frozenset([number]) for number in range(len(jax.tree.leaves(parameters)))]
+    inputs: list[Marks] = [
+        frozenset([number]) for number in range(len(jax.tree.leaves(parameters)))
+    ]
     inputs += [frozenset([DRAW, _RANDOM])] * len(jax.tree.leaves(point))
     outputs = _propagate(closed.jaxpr, inputs)
     breaks = sorted((m for m in _join(outputs) if isinstance(m, Break)), key=lambda b: b.operation)

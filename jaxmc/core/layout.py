@@ -27,10 +27,11 @@ def unflatten(flat: Array, like: Any) -> Any:
     """The inverse of `flatten`: the last axis cut into the shapes of the leaves of `like`."""
     leaves, structure = jax.tree.flatten(like)
     ends = itertools.accumulate(math.prod(leaf.shape) for leaf in leaves)
-    return structure.unflatten(
+    parts = [
         flat[..., end - math.prod(leaf.shape) : end].reshape(flat.shape[:-1] + leaf.shape)
         for leaf, end in zip(leaves, ends, strict=True)
-    )
+    ]
+    return jax.tree.unflatten(structure, parts)
 
 
 def spec_of(tree: Any, leading: int = 0) -> Any:

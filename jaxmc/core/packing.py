@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxmc.core.compiled import stored
+from jaxmc.core.fusion import stored
 
 Array = jax.Array
 

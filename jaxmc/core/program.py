@@ -7,13 +7,13 @@ values therefore reuse the compiled code, and derivatives reach them like any ot
 
 import math
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import source_info_util
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Literal, jaxprs_in_params
 
 from jaxmc.core.arguments import float_dtype
 from jaxmc.core.compiled import is_direct
@@ -71,9 +71,9 @@ class Program(Node):
         for eqn in jaxpr.eqns:
             if any(not isinstance(v, Literal) and v in varying for v in eqn.invars):
                 varying.update(eqn.outvars)
-                shared = {
-                    v.aval.shape for v in eqn.invars if isinstance(v, Literal) or v not in varying
-                }
+                # A transposed copy of a constant is made once for a batch, not for each draw.
+                fixed: Any = [v for v in eqn.invars if isinstance(v, Literal) or v not in varying]
+                shared = {v.aval.shape for v in fixed}
                 inner = [v for e in _nested_equations(eqn) for v in e.outvars]
                 shapes = [v.aval.shape for v in eqn.outvars]
                 shapes += [v.aval.shape for v in inner if v.aval.shape[::-1] not in shared]
@@ -84,7 +84,7 @@ class Program(Node):
 class _Code:
     """A jaxpr that equals every other with the same operations."""
 
-    def __init__(self, jaxpr: Jaxpr, output: Any, rules: Hashable) -> None:
+    def __init__(self, jaxpr: Any, output: Any, rules: Hashable) -> None:
         self.jaxpr, self.output = jaxpr, output
         self.structure = jax.tree.structure(output)
         self.key = (self.structure, rules, Fingerprint(jaxpr, omit=_is_free_number))
@@ -114,7 +114,9 @@ class _Code:
                 out = eqn.primitive.bind(*inputs, **eqn.primitive.get_bind_params(eqn.params))
             outputs = out if eqn.primitive.multiple_results else [out]
             known.update(zip(eqn.outvars, outputs, strict=True))
-        return self.structure.unflatten([jnp.asarray(read(v), v.aval.dtype) for v in jaxpr.outvars])
+        return jax.tree.unflatten(
+            self.structure, [jnp.asarray(read(v), v.aval.dtype) for v in jaxpr.outvars]
+        )
 
 
 def _is_free_number(eqn: Any, atom: Any) -> bool:
@@ -124,7 +126,7 @@ def _is_free_number(eqn: Any, atom: Any) -> bool:
     """
     return (
         isinstance(atom, Literal)
-        and jnp.issubdtype(atom.aval.dtype, jnp.floating)
+        and jnp.issubdtype(cast(Any, atom.aval).dtype, jnp.floating)
         and eqn.primitive.name != "pow"
         and bool(np.isfinite(atom.val).all())
     )

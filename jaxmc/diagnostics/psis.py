@@ -7,8 +7,9 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxmc.core.arguments import Array
-from jaxmc.core.compiled import compiled, stored
+from jaxmc.core.compiled import compiled
 from jaxmc.core.derivatives import poison
+from jaxmc.core.fusion import stored
 from jaxmc.core.special.elementary import log
 from jaxmc.core.status import report
 from jaxmc.diagnostics.weights import as_log_weights, by_column, weight_status
@@ -18,8 +19,8 @@ def psis(log_weights: ArrayLike) -> tuple[Array, Array]:
     """Smooth the largest importance weights with a generalised Pareto fit.
 
     Of n weights along axis 0, the M = ⌈min(n/5, 3√n)⌉ largest become the fitted quantiles at
-    (j − ½)/M, capped at the largest weight. The shape k̂ says how far to trust the result: above 0.7,
-    not at all. With fewer than 5 weights above the cutoff nothing is smoothed and k̂ is inf.
+    (j − ½)/M, capped at the largest weight. The shape k̂ says how far to trust the result: above
+    0.7, not at all. With fewer than 5 weights above the cutoff nothing is smoothed and k̂ is inf.
 
     Returns:
         The smoothed log weights, normalised to sum to 1, and k̂.

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 
 from jaxmc.core.arguments import Array
-from jaxmc.core.compiled import stored
+from jaxmc.core.fusion import stored
 from jaxmc.core.special.elementary import log
 
 FEWEST_HITS = 10

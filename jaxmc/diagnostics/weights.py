@@ -9,8 +9,9 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxmc.core.arguments import Array, as_floats, as_tree, draws_in
-from jaxmc.core.compiled import compiled, stored
+from jaxmc.core.compiled import compiled
 from jaxmc.core.derivatives import poison
+from jaxmc.core.fusion import stored
 from jaxmc.core.layout import spec_of
 from jaxmc.core.status import Status, first_fault, flag, has_result, report
 from jaxmc.distributions.base import Native

@@ -70,7 +70,7 @@ class Adapter(Univariate):
 
     @property
     def _point(self) -> Any:
-        return self._spec[1].unflatten(self._spec[0])
+        return jax.tree.unflatten(self._spec[1], self._spec[0])
 
     @property
     def _shape(self) -> Shape:

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxmc.core.arguments import Array, Shape
-from jaxmc.core.compiled import stored
 from jaxmc.core.fixed_point import Fixed, high_product
+from jaxmc.core.fusion import stored
 from jaxmc.core.packing import take
 from jaxmc.core.search import last_index
 from jaxmc.points.stream import Stream

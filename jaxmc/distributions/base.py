@@ -24,8 +24,9 @@ from jaxmc.core.arguments import (
     float_dtype,
     require_room,
 )
-from jaxmc.core.compiled import batch_elements, compiled, is_traced, stored
+from jaxmc.core.compiled import batch_elements, compiled, is_traced
 from jaxmc.core.derivatives import poison
+from jaxmc.core.fusion import stored
 from jaxmc.core.jumps import smooth
 from jaxmc.core.node import Node
 from jaxmc.core.printing import parameter_text

@@ -14,7 +14,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxmc.core.arguments import Array, as_parameters, as_real, common_shape
-from jaxmc.core.compiled import stored, when
+from jaxmc.core.fusion import stored, when
 from jaxmc.core.jumps import smooth
 from jaxmc.core.special import incomplete, stirling
 from jaxmc.core.special.elementary import by_width, divide, log, log_ratio

@@ -10,12 +10,13 @@ from jax.scipy.linalg import solve_triangular
 from jax.typing import ArrayLike
 
 from jaxmc.core.arguments import Array, Shape, as_floats, as_parameters, common_shape
-from jaxmc.core.compiled import compiled, stored
+from jaxmc.core.compiled import compiled
+from jaxmc.core.fusion import stored
 from jaxmc.core.special import incomplete, normal
 from jaxmc.core.special.elementary import LOG_TWO_PI, log
 from jaxmc.core.special.inverse import beta_quantile, student_log_peak
 from jaxmc.distributions.base import Native
-from jaxmc.distributions.gamma import gamma_parts
+from jaxmc.distributions.gamma_draws import gamma_parts
 from jaxmc.distributions.univariate import positive
 from jaxmc.points.stream import Stream
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxmc.core.arguments import Array, Shape
-from jaxmc.core.compiled import stored
+from jaxmc.core.fusion import stored
 from jaxmc.core.packing import positions, put, take
 from jaxmc.points.stream import Stream
 
@@ -49,5 +49,5 @@ def until_accepted(
         waiting = lax.dynamic_update_slice_in_dim(waiting, take(index, failed), bottom, 0)
         return put(draws, jnp.where(real, index, size), new), waiting, bottom + failures, round_ + 1
 
-    start = (draws, *positions(draws < 0), jnp.int32(1))
+    start: tuple[Array, ...] = (draws, *positions(draws < 0), jnp.int32(1))
     return lax.while_loop(lambda state: state[2] > 0, retry, start)[0].reshape(shape)

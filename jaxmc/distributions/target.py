@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxmc.core.arguments import Array
-from jaxmc.core.compiled import stored
+from jaxmc.core.fusion import stored
 from jaxmc.core.node import select
 from jaxmc.core.program import Program
 from jaxmc.distributions.adapter import as_distribution, log_prob_of

@@ -9,7 +9,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxmc.core.arguments import Array, Shape, as_parameters, common_shape, float_dtype
-from jaxmc.core.compiled import stored, when
+from jaxmc.core.fusion import stored, when
 from jaxmc.core.jumps import smooth
 from jaxmc.core.special.elementary import log, log1mexp
 from jaxmc.core.status import first_fault
@@ -121,7 +121,7 @@ class Truncated(Univariate):
             rise = jnp.where(narrow, right - left, 0) / 0.8
             by_density = middle + jnp.log(jnp.where(narrow, width, 1)) + rise**2 / 24
             log_mass = jnp.where(narrow, by_density, log_mass)
-        return stored(lambda: _Window(*ends, log_mass, narrow, rise))
+        return stored(lambda: _Window._make([*ends, log_mass, narrow, rise]))
 
     def _log_prob(self, x: Array) -> Array:
         outside = (x < self.low) | (x > self.high)

@@ -10,8 +10,9 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxmc.core.arguments import Array, Shape, as_floats, common_shape
-from jaxmc.core.compiled import batch_elements, stored
+from jaxmc.core.compiled import batch_elements
 from jaxmc.core.derivatives import implicit, in_place, poison
+from jaxmc.core.fusion import stored
 from jaxmc.core.jumps import smooth
 from jaxmc.core.search import first_float, first_integer
 from jaxmc.core.special.elementary import log

@@ -10,13 +10,15 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxmc.core.arguments import Array, as_tree, draws_in, elements, float_dtype
-from jaxmc.core.compiled import batch_elements, compiled, stored
+from jaxmc.core.compiled import batch_elements, compiled
 from jaxmc.core.derivatives import still, tangent_of, with_rule
 from jaxmc.core.estimate import Count, Estimate
+from jaxmc.core.fusion import stored
 from jaxmc.core.layout import spec_of, to_rows
 from jaxmc.core.status import report
 from jaxmc.diagnostics.weights import as_log_weights, by_column
-from jaxmc.estimators.moments import Form, Kind, Moments, Terms, accumulate, sums_in, tally
+from jaxmc.estimators.merging import accumulate
+from jaxmc.estimators.moments import Form, Kind, Moments, Terms, sums_in, tally
 from jaxmc.estimators.plan import even_size, form_for
 from jaxmc.estimators.summary import Outputs, Summary, summarise
 

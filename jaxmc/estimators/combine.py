@@ -20,8 +20,8 @@ def combine(estimates: Iterable[Estimate] | Estimate) -> Estimate:
     """Pool runs of one problem from independent keys, as if they had been one run.
 
     The value is Σ aᵢ μᵢ and the variance Σ aᵢ² σᵢ². The shares aᵢ follow each run's n, or its total
-    weight for self-normalised runs; log evidences pool as evidences. They never follow the estimated
-    variances, which would favour the runs that missed something.
+    weight for self-normalised runs; log evidences pool as evidences. They never follow the
+    estimated variances, which would favour the runs that missed something.
 
     Args:
         estimates: A list of estimates, or one that `vmap` has stacked along axis 0.

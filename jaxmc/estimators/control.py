@@ -7,7 +7,6 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxmc.core.arguments import Array, as_tree
-from jaxmc.core.layout import to_rows
 from jaxmc.core.program import Program
 from jaxmc.distributions.target import shapes_of
 from jaxmc.estimators.moments import Kind, usable
@@ -41,7 +40,7 @@ def fit_slopes(problem: Problem, stream: Stream, plan: Plan) -> Array:
     problem = lax.stop_gradient(problem)
     points = problem.source._draw(stream, plan.pilot)
     values = problem.values(points)
-    rows = jnp.concatenate([values, to_rows(jax.vmap(problem.control)(points), values.dtype)])  # type: ignore[arg-type]
+    rows = jnp.concatenate([values, problem.controls(points)])
     if (logs := problem.log_weights(points)) is not None:
         weights = jnp.exp(logs - logs.max())
         rows = jnp.where(weights > 0, rows, 0)

@@ -8,9 +8,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxmc.core.arguments import Array, as_floats, as_tree, elements, float_dtype
-from jaxmc.core.compiled import compiled, when
+from jaxmc.core.compiled import compiled
 from jaxmc.core.derivatives import safe_sqrt
 from jaxmc.core.estimate import Count, Estimate, rounding, split_covariance
+from jaxmc.core.fusion import when
 from jaxmc.core.layout import flatten, spec_of, unflatten
 from jaxmc.core.program import Program
 from jaxmc.core.status import Status, first_fault, flag, report
@@ -84,7 +85,7 @@ def _from_covariance(value: Any, cov: Array) -> Estimate:
     flat = flatten(value)
     cov = cov if cov.ndim == 2 else jnp.diag(jnp.broadcast_to(cov, flat.shape))
     error, correlation = split_covariance(cov)
-    fixed = lax.stop_gradient(correlation)
+    fixed: Any = lax.stop_gradient(correlation)
     valid = jnp.all(abs(cov - cov.T) <= 1e-3 * jnp.outer(error, error))
     valid &= jnp.all(abs(cov) <= 1.001 * jnp.outer(error, error)) & jnp.isfinite(cov).all()
     valid &= jnp.linalg.eigvalsh(jnp.nan_to_num(fixed))[0] > -1e-3

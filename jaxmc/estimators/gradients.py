@@ -28,7 +28,9 @@ def choose(problem: Problem, tangents: Problem, gradient: str) -> tuple[Problem,
     """
     source, moving = problem.source, moving_leaves(tangents)
     structure = jax.tree.structure(problem)
-    own = jax.tree.leaves(structure.unflatten(range(structure.num_leaves)).source)
+    own = jax.tree.leaves(
+        jax.tree.unflatten(structure, range(len(jax.tree.leaves(problem)))).source
+    )
     batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct((1, *x.shape), x.dtype), source._point)
     flags = jax.tree.leaves(source._pathless(asserted=gradient == "pathwise"))
     jumps: list[Break] = []
@@ -55,7 +57,7 @@ def choose(problem: Problem, tangents: Problem, gradient: str) -> tuple[Problem,
 
     def detach(source: Native) -> Native:
         leaves, structure = jax.tree.flatten(source)
-        return structure.unflatten(map(_detached, leaves, flags))
+        return jax.tree.unflatten(structure, map(_detached, leaves, flags))
 
     return problem, detach
 
@@ -64,8 +66,9 @@ def refuse_moving_jumps(jumps: list[Break], moving: frozenset[int]) -> None:
     for jump in jumps:
         if jump.moved_by & moving:
             raise ValueError(
-                f"The integrand or the target has {jump.operation} that depends on a differentiated "
-                f"value, so it may jump, and autodiff would miss the jump. {_REMEDIES}"
+                f"The integrand or the target has {jump.operation} that depends on a "
+                f"differentiated value, so it may jump, and autodiff would miss the jump. "
+                + _REMEDIES
             )
 
 
@@ -101,8 +104,8 @@ def _require_score(
     for edge in analyse(lambda p, x: p.source._log_density(x), problem, batch).jumps:
         if edge.moved_by & scored:
             raise ValueError(
-                f"The support of {name} moves with a differentiated value, which the score function "
-                f"would miss, and it is needed because {need}. Move the parameter into a "
+                f"The support of {name} moves with a differentiated value, which the score "
+                f"function would miss, and it is needed because {need}. Move the parameter into a "
                 "distribution whose support is fixed, or, if the function is continuous, assert "
                 "that with gradient='pathwise'."
             )

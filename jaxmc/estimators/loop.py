@@ -14,19 +14,12 @@ from jax import lax
 from jax.sharding import PartitionSpec
 
 from jaxmc.core.arguments import Array
-from jaxmc.core.compiled import batch_elements, lanes_in_turn, when
+from jaxmc.core.compiled import batch_elements, lanes_in_turn
 from jaxmc.core.derivatives import still, tangent_of, with_rule
+from jaxmc.core.fusion import when
 from jaxmc.estimators import gradients
-from jaxmc.estimators.moments import (
-    Frame,
-    Moments,
-    Sums,
-    accumulate,
-    merge,
-    nothing,
-    sums_in,
-    tally,
-)
+from jaxmc.estimators.merging import accumulate, merge, nothing
+from jaxmc.estimators.moments import Frame, Moments, Sums, sums_in, tally
 from jaxmc.estimators.plan import Plan
 from jaxmc.estimators.problem import Problem
 from jaxmc.points.stream import Stream

@@ -1,4 +1,4 @@
-"""Sums over a batch of terms, and their stable merging.
+"""Sums over a batch of terms.
 
 Terms are summed relative to a frame, as (value − centre)/unit, with weights relative to
 exp(log_scale). So a large mean cancels nothing, and neither squares nor weights leave the range of
@@ -6,17 +6,14 @@ float32. The result does not depend on the frame, which therefore needs no deriv
 """
 
 import enum
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from jaxmc.core.arguments import Array
-from jaxmc.core.compiled import stored
-from jaxmc.core.derivatives import is_moving, still, with_rule
+from jaxmc.core.fusion import stored
+from jaxmc.core.sums import sum_together
 
 
 class Kind(enum.Enum):
@@ -76,7 +73,7 @@ def tally(terms: Terms, form: Form) -> Moments:
     weights, values = _weigh(terms, form, log_scale)
     if form.kind is Kind.NORMALIZED:
         w, f = lax.stop_gradient((weights, values))
-        top, bottom = _sum_together(
+        top, bottom = sum_together(
             lambda w, f: (_times(w, f), jnp.broadcast_to(w, f.shape)), (w, f), 1
         )
         centre = (top / usable(bottom))[:, 0]
@@ -92,8 +89,8 @@ def tally(terms: Terms, form: Form) -> Moments:
         head = lax.stop_gradient(values[:, :128])
         offset = head[:, 0] + jnp.mean(head - head[:, :1], axis=1)
         summed = values
-        if terms.valid is not None:
-            summed = stored(lambda: jnp.where(terms.valid, values, offset[:, None]))
+        if (valid := terms.valid) is not None:
+            summed = stored(lambda: jnp.where(valid, values, offset[:, None]))
         highest, lowest = _extremes(summed, form.lanes)
         frame = Frame(offset, highest.max(axis=1) - lowest.min(axis=1), log_scale)
     sums = _add_up(summed, offset, frame.unit, weights, terms, form)
@@ -173,8 +170,8 @@ def _add_up(
         return parts | ({} if terms.log_weights is None else {"w": r * w, "ww": r * w * w})
 
     ratio, valid = (1 if terms.ratio is None else terms.ratio), terms.valid is None or terms.valid
-    totals = _sum_together(of_values, (summed, weights, ratio), form.groups)
-    totals |= _sum_together(of_draws, (weights, ratio, valid), form.groups)
+    totals = sum_together(of_values, (summed, weights, ratio), form.groups)
+    totals |= sum_together(of_draws, (weights, ratio, valid), form.groups)
     if full:
         e = stored(lambda: framed(summed))
         second = jnp.matmul(e * ratio, e.T, precision="highest")
@@ -187,107 +184,6 @@ def _add_up(
     return Sums(
         even if totals["count"] is None else totals["count"], totals["first"], second, None, both
     )
-
-
-def _sum_together(summands: Callable[..., Any], arrays: tuple[Any, ...], groups: int) -> Any:
-    """The sums by group, along the last axis, of each of the arrays that `summands` makes.
-
-    One reduction with many operands is the only loop in which the CPU computes several results. It
-    vectorises if it runs over a few rows, so that comes first and leaves little to add.
-    """
-    size = max(jnp.shape(x)[-1:] for x in arrays)
-    if not size:
-        return summands(*arrays)
-    rows = next(count for count in range(16, 0, -1) if size[0] // groups % count == 0)
-
-    def partial_sums() -> Any:
-        folded = (x.reshape(*x.shape[:-1], groups, rows, -1) if jnp.ndim(x) else x for x in arrays)
-        parts, structure = jax.tree.flatten(summands(*folded))
-        return structure.unflatten(_add_rows(parts) if parts else [])
-
-    return jax.tree.map(lambda part: part.sum(axis=-1), stored(partial_sums))
-
-
-def _add_rows_together(parts: list[Array]) -> list[Array]:
-    zeros, axis = [np.zeros((), part.dtype) for part in parts], parts[0].ndim - 2
-    return lax.reduce(parts, zeros, lambda a, b: list(map(lax.add, a, b)), (axis,))
-
-
-def _add_rows_apart(sums: list[Array], _: Any, tangents: Any) -> list[Any]:
-    pairs = zip(sums, tangents[0], strict=True)
-    return [
-        tangent.sum(axis=-2) if is_moving(tangent) else still(total) for total, tangent in pairs
-    ]
-
-
-_add_rows = with_rule(_add_rows_together, _add_rows_apart)
-
-
-def nothing(like: Moments) -> Moments:
-    """The moments of no terms, shaped as `like`."""
-    zeros = jax.tree.map(jnp.zeros_like, like)
-    frame = zeros.frame._replace(log_scale=zeros.frame.log_scale + jnp.finfo(zeros.highest).min)
-    return zeros._replace(
-        frame=frame, highest=zeros.highest - jnp.inf, lowest=zeros.lowest + jnp.inf
-    )
-
-
-def accumulate(
-    part: Callable[[Array], Moments], count: Any, kind: Kind, compensated: bool
-) -> Moments:
-    """The parts numbered below `count`, merged."""
-    empty = nothing(jax.eval_shape(part, jnp.int32(0)))
-
-    def add(number: Array, state: Any) -> Any:
-        return merge(state[0], part(number), kind, state[1])
-
-    start = (empty, empty.sums if compensated else None)
-    return lax.fori_loop(jnp.int32(0), jnp.int32(count), add, start)[0]
-
-
-def merge(
-    a: Moments, b: Moments, kind: Kind, lost: Sums | None = None
-) -> tuple[Moments, Sums | None]:
-    """The moments of both sets of terms.
-
-    With `lost`, what earlier additions to `a` rounded away, the sums are Kahan's and the new loss
-    comes back too.
-    """
-    log_scale = jnp.maximum(a.frame.log_scale, b.frame.log_scale)
-    is_ratio = kind is Kind.NORMALIZED
-    shrinks = [jnp.exp(m.frame.log_scale - log_scale) for m in (a, b)]
-    masses = [
-        m.sums.mass.sum() * (s if is_ratio else 1) for m, s in zip((a, b), shrinks, strict=True)
-    ]
-    centres = [
-        m.frame.centre * (1 if is_ratio else s) for m, s in zip((a, b), shrinks, strict=True)
-    ]
-    share = masses[1] / jnp.where(masses[1] > 0, masses[0] + masses[1], 1)
-    centre = jnp.where(share >= 1, centres[1], centres[0] + share * (centres[1] - centres[0]))
-    units = [m.frame.unit * s for m, s in zip((a, b), shrinks, strict=True)]
-    moves = [
-        jnp.where(mass > 0, own - centre, 0) * (s if is_ratio else 1)
-        for mass, own, s in zip(masses, centres, shrinks, strict=True)
-    ]
-    unit = jnp.maximum(jnp.maximum(*units), jnp.maximum(*map(abs, moves)))
-
-    def moved(sums: Sums, side: int) -> Sums:
-        return _reframe(sums, units[side] / usable(unit), moves[side] / usable(unit), shrinks[side])
-
-    old, new = moved(a.sums, 0), moved(b.sums, 1)
-    if lost is not None:
-        new = jax.tree.map(jnp.add, new, moved(lost, 0))
-    sums = jax.tree.map(jnp.add, old, new)
-    if lost is not None:
-        lost = jax.tree.map(lambda total, old, new: new - (total - old), sums, old, new)
-
-    def rescaled(name: str) -> list[Array]:
-        parts = [getattr(m, name) for m in (a, b)]
-        return [jnp.where(jnp.isinf(x), x, x * s) for x, s in zip(parts, shrinks, strict=True)]
-
-    cancelled = None if a.cancelled is None else jnp.maximum(a.cancelled, b.cancelled)
-    highest, lowest = jnp.maximum(*rescaled("highest")), jnp.minimum(*rescaled("lowest"))
-    return Moments(Frame(centre, unit, log_scale), sums, highest, lowest, cancelled), lost
 
 
 def shifted_second(sums: Sums, stretch: Array, shift: Array) -> Array:
@@ -303,13 +199,3 @@ def shifted_second(sums: Sums, stretch: Array, shift: Array) -> Array:
         + (mixed + mixed.T)
         + product(shift, shift) * squares
     )
-
-
-def _reframe(sums: Sums, stretch: Array, shift: Array, shrink: Array) -> Sums:
-    first = stretch[:, None] * sums.first + shift[:, None] * sums.mass
-    second = shifted_second(sums, stretch, shift)
-    weights = None if sums.weights is None else sums.weights * jnp.stack([shrink, shrink * shrink])
-    if sums.cross is None or sums.weights is None:
-        return Sums(sums.mass, first, second, None, weights)
-    cross = shrink * (stretch * sums.cross + shift * sums.weights[1])
-    return Sums(sums.mass * shrink, first, second, cross, weights)

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from jaxmc.core.arguments import Array, elements, float_dtype
-from jaxmc.core.compiled import stored
+from jaxmc.core.fusion import stored
 from jaxmc.core.jumps import analyse
 from jaxmc.core.layout import to_rows
 from jaxmc.core.node import Node
@@ -85,10 +85,13 @@ class Problem(Node):
         if self.integrand is None:
             return jnp.ones((1, len(jax.tree.leaves(points)[0])), self.dtype)
         values = to_rows(jax.vmap(self.integrand)(points), self.dtype)
-        if self.control is None or self.slopes is None:
+        if self.slopes is None:
             return values
-        controls = to_rows(jax.vmap(self.control)(points), self.dtype)
-        return values - jnp.matmul(self.slopes, controls, precision="highest")
+        return values - jnp.matmul(self.slopes, self.controls(points), precision="highest")
+
+    def controls(self, points: Any) -> Array:
+        control: Any = self.control
+        return to_rows(jax.vmap(control)(points), self.dtype)
 
     def log_weights(self, points: Any) -> Array | None:
         if self.target is None:
@@ -123,7 +126,8 @@ class Problem(Node):
         if self.target is not None:
             alive: Any = lax.stop_gradient(self).log_weights(lax.stop_gradient(points)) > least
             problem, points = away_from_zero(self, points, alive)
-            log_weights = jnp.where(alive, problem.log_weights(points), -jnp.inf)
+            logs: Any = problem.log_weights(points)
+            log_weights = jnp.where(alive, logs, -jnp.inf)
         return problem, points, log_weights, scores
 
     def moving_terms(

@@ -6,7 +6,8 @@ from typing import Any
 import jax.numpy as jnp
 
 from jaxmc.core.arguments import Array, elements
-from jaxmc.core.compiled import batch_elements, when
+from jaxmc.core.compiled import batch_elements
+from jaxmc.core.fusion import when
 from jaxmc.distributions.base import Native
 from jaxmc.distributions.box import Box
 from jaxmc.distributions.target import LogDensity, shapes_of

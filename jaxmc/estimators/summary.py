@@ -7,9 +7,9 @@ import numpy as np
 from jax import lax
 
 from jaxmc.core.arguments import Array
-from jaxmc.core.compiled import stored
 from jaxmc.core.derivatives import safe_sqrt
 from jaxmc.core.estimate import Count, Estimate, rounding, split_covariance
+from jaxmc.core.fusion import stored
 from jaxmc.core.status import Status, first_fault, flag
 from jaxmc.diagnostics.tails import FEWEST_HITS, NO_ERROR_BAR, assess
 from jaxmc.estimators.moments import Form, Kind, Moments, Sums, shifted_second, usable

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmc.core.arguments import Array, as_count, as_key, float_dtype, require_room
-from jaxmc.core.compiled import compiled, stored
+from jaxmc.core.compiled import compiled
+from jaxmc.core.fusion import stored
 from jaxmc.points import tails
 from jaxmc.points.stream import Stream
 

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from jaxmc.core.arguments import Array, Shape
-from jaxmc.core.compiled import stored
+from jaxmc.core.fusion import stored
 from jaxmc.core.node import Node
 from jaxmc.points import tails
 from jaxmc.points.philox import philox

@@ -10,9 +10,10 @@ from jax import lax
 
 from jaxmc.core import status as faults
 from jaxmc.core.arguments import Array, one_of
-from jaxmc.core.compiled import compiled, is_traced, stored
+from jaxmc.core.compiled import compiled, is_traced
 from jaxmc.core.derivatives import moving_leaves, refuse, tangent_of, with_rule
 from jaxmc.core.estimate import Count, Estimate
+from jaxmc.core.fusion import stored
 from jaxmc.core.jumps import analyse
 from jaxmc.core.layout import spec_of, to_rows
 from jaxmc.core.node import Node

@@ -7,8 +7,9 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxmc.core.arguments import Array, as_count, as_key, as_scalar, require_room
-from jaxmc.core.compiled import compiled, stored
+from jaxmc.core.compiled import compiled
 from jaxmc.core.derivatives import poison
+from jaxmc.core.fusion import stored
 from jaxmc.core.special.elementary import log_above
 from jaxmc.core.status import Status, first_fault, flag, report
 from jaxmc.distributions.base import Native

@@ -8,7 +8,8 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxmc.core.arguments import Array, as_count, as_key, as_scalar, require_room
-from jaxmc.core.compiled import batch_elements, compiled, lanes_in_turn, when
+from jaxmc.core.compiled import batch_elements, compiled, lanes_in_turn
+from jaxmc.core.fusion import when
 from jaxmc.core.packing import positions, take
 from jaxmc.core.status import Status, first_fault, flag, report
 from jaxmc.distributions.base import Native

@@ -24,8 +24,20 @@ DISCRETE = {
     mc.Poisson: (stats.poisson, [(0.01,), (1,), (9.99,), (10,), (10.5,), (30,), (1e4,), (1e6,)]),
     mc.Binomial: (
         stats.binom,
-        [(1, 0.3), (19, 0.5), (20, 0.5), (21, 0.5), (100, 0.3), (100, 0.099), (100, 0.95)]
-        + [(1000, 0.01001), (1000, 0.7), (10**9, 2e-8), (10**9, 5e-9), (10**9, 0.5)],
+        [
+            (1, 0.3),
+            (19, 0.5),
+            (20, 0.5),
+            (21, 0.5),
+            (100, 0.3),
+            (100, 0.099),
+            (100, 0.95),
+            (1000, 0.01001),
+            (1000, 0.7),
+            (10**9, 2e-8),
+            (10**9, 5e-9),
+            (10**9, 0.5),
+        ],
     ),
 }
 
@@ -156,16 +168,18 @@ def test_multivariate_families(by_uniforms):
         return np.einsum("ni,ij,nj->n", x - LOC, np.linalg.inv(COV), x - LOC)
 
     normal, student = mc.MultivariateNormal(LOC, COV), mc.MultivariateStudentT(3.5, LOC, COV)
-    assert ks_p(distances(x := draw(normal)), stats.chi2(3).cdf) > LEAST_P
+    x = draw(normal)
+    assert ks_p(distances(x), stats.chi2(3).cdf) > LEAST_P
     np.testing.assert_allclose(
         normal.log_prob(x[:9]), stats.multivariate_normal(LOC, COV).logpdf(x[:9]), rtol=1e-5
     )
-    assert ks_p(distances(x := draw(student)) / 3, stats.f(3, 3.5).cdf) > LEAST_P
+    x = draw(student)
+    assert ks_p(distances(x) / 3, stats.f(3, 3.5).cdf) > LEAST_P
     np.testing.assert_allclose(
         student.log_prob(x[:9]), stats.multivariate_t(LOC, COV, 3.5).logpdf(x[:9]), rtol=1e-5
     )
     dirichlet = mc.Dirichlet([0.5, 2, 4])
-    assert ks_p((x := draw(dirichlet))[:, 0], stats.beta(0.5, 6).cdf) > LEAST_P
+    assert ks_p(draw(dirichlet)[:, 0], stats.beta(0.5, 6).cdf) > LEAST_P
     point = np.array([0.125, 0.25, 0.625])
     assert dirichlet.log_prob(point) == approx(stats.dirichlet([0.5, 2, 4]).logpdf(point), abs=1e-5)
     assert dirichlet.log_prob(2 * point) == -np.inf

@@ -29,27 +29,95 @@ def two_normals(key, s):
 
 
 RIGHT = {
-    "indicator": (lambda k, m: mc.expectation(k, lambda x: x > 1, mc.Normal(m, 1), n=N).value, 0.0, 0.241970725),
-    "jump": (lambda k, m: mc.expectation(k, lambda x: x * (x > 1), mc.Normal(m, 1), n=N, batch_size=30_001).value, 0.0, 0.400625978),
+    "indicator": (
+        lambda k, m: mc.expectation(k, lambda x: x > 1, mc.Normal(m, 1), n=N).value,
+        0.0,
+        0.241970725,
+    ),
+    "jump": (
+        lambda k, m: (
+            mc.expectation(k, lambda x: x * (x > 1), mc.Normal(m, 1), n=N, batch_size=30_001).value
+        ),
+        0.0,
+        0.400625978,
+    ),
     "support": (lambda k, t: mc.expectation(k, lambda x: x, mc.Uniform(0, t), n=N).value, 1.0, 0.5),
     "bound": (lambda k, t: mc.integrate(k, jnp.exp, 0, t, n=N).value, 1.0, np.e),
     "zero terms": (lambda k, t: mc.integrate(k, lambda x: t * x, 0, 1, n=N).value, 0.0, 0.5),
     "poisson": (lambda k, rate: mc.expectation(k, jnp.square, mc.Poisson(rate), n=N).value, 3.0, 7),
-    "binomial": (lambda k, p: mc.expectation(k, lambda x: x, mc.Binomial(50, p), n=N).value, 0.3, 50),
-    "categorical": (lambda k, t: mc.expectation(k, lambda x: x, mc.Categorical(jnp.stack([1 - t, 0, t])), n=N).value, 0.3, 2),
+    "binomial": (
+        lambda k, p: mc.expectation(k, lambda x: x, mc.Binomial(50, p), n=N).value,
+        0.3,
+        50,
+    ),
+    "categorical": (
+        lambda k, t: (
+            mc.expectation(k, lambda x: x, mc.Categorical(jnp.stack([1 - t, 0, t])), n=N).value
+        ),
+        0.3,
+        2,
+    ),
     "digital": (lambda k, spot: digital(k, spot).value, 100.0, 0.0187620173),
     "digital, sobol": (lambda k, spot: digital(k, spot, method="sobol").value, 100.0, 0.0187620173),
-    "digital, antithetic": (lambda k, spot: digital(k, spot, method="antithetic").value, 100.0, 0.0187620173),
-    "call": (lambda k, strike: mc.expectation(k, lambda x: jnp.maximum(x - strike, 0), mc.Normal(0, 1), n=N).value, 0.0, -0.5),
-    "nan at zero weight": (lambda k, t: mc.importance(k, lambda x: jnp.sqrt(t * x), half_normal, mc.Normal(0, 1), n=N).value, 1.0, 0.41108948),
-    "batches with no weight": (lambda k, t: mc.self_normalized(k, lambda x: jnp.sqrt(t * x), half_normal, mc.Normal(0, 1), n=2000, batch_size=2).value, 1.0, 0.41108948),
+    "digital, antithetic": (
+        lambda k, spot: digital(k, spot, method="antithetic").value,
+        100.0,
+        0.0187620173,
+    ),
+    "call": (
+        lambda k, strike: (
+            mc.expectation(k, lambda x: jnp.maximum(x - strike, 0), mc.Normal(0, 1), n=N).value
+        ),
+        0.0,
+        -0.5,
+    ),
+    "nan at zero weight": (
+        lambda k, t: (
+            mc.importance(k, lambda x: jnp.sqrt(t * x), half_normal, mc.Normal(0, 1), n=N).value
+        ),
+        1.0,
+        0.41108948,
+    ),
+    "batches with no weight": (
+        lambda k, t: (
+            mc.self_normalized(
+                k, lambda x: jnp.sqrt(t * x), half_normal, mc.Normal(0, 1), n=2000, batch_size=2
+            ).value
+        ),
+        1.0,
+        0.41108948,
+    ),
     "variance of weights": (lambda k, s: two_normals(k, s).term_variance, 2.0, 0.648),
     "ess": (lambda k, s: N / two_normals(k, s).ess, 2.0, 0.648),
-    "variance across a jump": (lambda k, m: mc.expectation(k, lambda x: x > 1, mc.Normal(m, 1), n=N).term_variance, 0.0, 0.241970725 * (1 - 2 * 0.158655)),
-    "weighted variance across a jump": (lambda k, m: mc.importance(k, lambda x: x > 0, mc.Normal(0, 1), mc.Normal(m, 1), n=N).term_variance, 0.0, -0.398942),
-    "posterior mean": (lambda k, m: mc.self_normalized(k, lambda x: x, lambda x: -((x - m) ** 2), mc.Normal(0, 2), n=N).value, 0.5, 1),
-    "control": (lambda k, m: mc.expectation(k, jnp.square, mc.Normal(m, 1), n=N, control=(lambda x: x, m)).value, 2.0, 4),
-}  # fmt: skip
+    "variance across a jump": (
+        lambda k, m: mc.expectation(k, lambda x: x > 1, mc.Normal(m, 1), n=N).term_variance,
+        0.0,
+        0.241970725 * (1 - 2 * 0.158655),
+    ),
+    "weighted variance across a jump": (
+        lambda k, m: (
+            mc.importance(k, lambda x: x > 0, mc.Normal(0, 1), mc.Normal(m, 1), n=N).term_variance
+        ),
+        0.0,
+        -0.398942,
+    ),
+    "posterior mean": (
+        lambda k, m: (
+            mc.self_normalized(
+                k, lambda x: x, lambda x: -((x - m) ** 2), mc.Normal(0, 2), n=N
+            ).value
+        ),
+        0.5,
+        1,
+    ),
+    "control": (
+        lambda k, m: (
+            mc.expectation(k, jnp.square, mc.Normal(m, 1), n=N, control=(lambda x: x, m)).value
+        ),
+        2.0,
+        4,
+    ),
+}
 
 
 @pytest.mark.parametrize("name", RIGHT)
@@ -79,16 +147,46 @@ def test_a_proposals_parameters_leave_the_value_alone():
 
 
 REFUSED = {
-    "threshold": (lambda t: mc.expectation(KEY, lambda x: x > t, mc.Normal(0, 1), n=99), r"comparison \(gt\) at test_gradients.py.*Move the parameter.*gradient='pathwise'"),
-    "rounding": (lambda t: mc.expectation(KEY, lambda x: jnp.floor(t * x), mc.Normal(0, 1), n=99), "rounding"),
-    "cast": (lambda t: mc.expectation(KEY, lambda x: (t * x).astype(int), mc.Normal(0, 1), n=99), "integer cast"),
-    "moving support": (lambda t: mc.expectation(KEY, lambda x: x > 0.5, mc.Uniform(0, t), n=99), "support of Uniform moves"),
-    "score on a moving support": (lambda t: mc.expectation(KEY, jnp.exp, mc.Uniform(0, t), n=99, gradient="score"), "support of Uniform moves"),
-    "target's edge": (lambda t: mc.self_normalized(KEY, lambda x: x, lambda x: jnp.where(x > t, -x * x / 2, -jnp.inf), mc.Normal(0, 1), n=99), "comparison"),
-    "truncated target": (lambda t: mc.log_evidence(KEY, mc.Truncated(mc.Normal(0, 1), t), mc.Normal(0, 1), n=99), "comparison"),
-    "discrete path": (lambda t: mc.expectation(KEY, jnp.square, mc.Poisson(t), n=99, gradient="pathwise"), "discrete"),
+    "threshold": (
+        lambda t: mc.expectation(KEY, lambda x: x > t, mc.Normal(0, 1), n=99),
+        r"comparison \(gt\) at test_gradients.py.*Move the parameter.*gradient='pathwise'",
+    ),
+    "rounding": (
+        lambda t: mc.expectation(KEY, lambda x: jnp.floor(t * x), mc.Normal(0, 1), n=99),
+        "rounding",
+    ),
+    "cast": (
+        lambda t: mc.expectation(KEY, lambda x: (t * x).astype(int), mc.Normal(0, 1), n=99),
+        "integer cast",
+    ),
+    "moving support": (
+        lambda t: mc.expectation(KEY, lambda x: x > 0.5, mc.Uniform(0, t), n=99),
+        "support of Uniform moves",
+    ),
+    "score on a moving support": (
+        lambda t: mc.expectation(KEY, jnp.exp, mc.Uniform(0, t), n=99, gradient="score"),
+        "support of Uniform moves",
+    ),
+    "target's edge": (
+        lambda t: mc.self_normalized(
+            KEY,
+            lambda x: x,
+            lambda x: jnp.where(x > t, -x * x / 2, -jnp.inf),
+            mc.Normal(0, 1),
+            n=99,
+        ),
+        "comparison",
+    ),
+    "truncated target": (
+        lambda t: mc.log_evidence(KEY, mc.Truncated(mc.Normal(0, 1), t), mc.Normal(0, 1), n=99),
+        "comparison",
+    ),
+    "discrete path": (
+        lambda t: mc.expectation(KEY, jnp.square, mc.Poisson(t), n=99, gradient="pathwise"),
+        "discrete",
+    ),
     "tolerance": (lambda t: mc.integrate(KEY, jnp.exp, 0, t, n=99, rtol=0.1), "fix n"),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("name", REFUSED)

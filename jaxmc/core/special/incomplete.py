@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.scipy.special import digamma
 
-from jaxmc.core.compiled import stored, when
 from jaxmc.core.derivatives import is_moving, partial_derivative, with_rule
+from jaxmc.core.fusion import stored, when
 from jaxmc.core.special import stirling
 from jaxmc.core.special.elementary import by_width, gauss_legendre, log, log1mexp, log1pmx
 

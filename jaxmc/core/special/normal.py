@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax.scipy.special import log_ndtr
 
-from jaxmc.core.compiled import when
 from jaxmc.core.derivatives import with_rule
+from jaxmc.core.fusion import when
 from jaxmc.core.special.elementary import LOG_TWO_PI, by_width, divide, log, polynomial
 
 Array = jax.Array
@@ -34,7 +34,8 @@ _DOUBLE = (
     ((6.657904643501103, 5.463784911164114, 1.7848265399172913, 0.29656057182850487,
       0.026532189526576124, 0.0012426609473880784, 2.7115555687434876e-05, 2.0103343992922881e-07),
      (1.0, 0.599832206555888, 0.1369298809227358, 0.014875361290850615,
-      0.0007868691311456133, 1.8463183175100548e-05, 1.421511758316446e-07, 2.0442631033899397e-15)),
+      0.0007868691311456133, 1.8463183175100548e-05, 1.421511758316446e-07,
+      2.0442631033899397e-15)),
 )
 # fmt: on
 

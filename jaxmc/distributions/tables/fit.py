@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxmc.core.arguments import Array
-from jaxmc.core.compiled import over_rows, stored
+from jaxmc.core.fusion import stored
 from jaxmc.core.special.elementary import by_width, polynomial
+from jaxmc.core.sums import over_rows
 from jaxmc.distributions.tables.measures import Masses
 
 
@@ -75,4 +76,4 @@ def _rises(coefficients: list[Array]) -> Array:
         )
         for j in range(degree + 1)
     ]
-    return functools.reduce(jnp.minimum, controls) > 0
+    return jnp.greater(functools.reduce(jnp.minimum, controls), 0)

@@ -10,11 +10,12 @@ from jax import lax
 from numpy.polynomial import legendre
 
 from jaxmc.core.arguments import Array
-from jaxmc.core.compiled import over_rows, stored
+from jaxmc.core.fusion import stored
 from jaxmc.core.node import Node
 from jaxmc.core.packing import take
 from jaxmc.core.program import Program
 from jaxmc.core.special.elementary import by_width, log, log1pmx_series
+from jaxmc.core.sums import over_rows
 from jaxmc.distributions.tables.cells import Cells, Geometry, Halves, geometry_of, motion_of
 
 

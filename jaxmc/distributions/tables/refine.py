@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxmc.core.arguments import Array
-from jaxmc.core.compiled import stored
+from jaxmc.core.fusion import stored
 from jaxmc.core.packing import take
 from jaxmc.core.special.elementary import log
 from jaxmc.core.status import Status, first_fault, flag

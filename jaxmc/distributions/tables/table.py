@@ -7,8 +7,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxmc.core.arguments import Array, Shape
-from jaxmc.core.compiled import compiled, stored
+from jaxmc.core.compiled import compiled
 from jaxmc.core.derivatives import moving_leaves, poison, tangent_of, with_rule
+from jaxmc.core.fusion import stored
 from jaxmc.core.jumps import analyse
 from jaxmc.core.packing import take
 from jaxmc.core.printing import parameter_text

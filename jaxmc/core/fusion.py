@@ -1,0 +1,33 @@
+"""Steering XLA's fusion on the CPU, where it decides most of the speed."""
+
+import functools
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+T = TypeVar("T")
+
+
+def when(needed: jax.Array, fn: Callable[[], T]) -> T:
+    """`fn()` if `needed`, else zeros of its shape without the work."""
+    traced_once = jax.jit(lambda: fn())
+    zeros = functools.partial(jax.tree.map, jnp.zeros_like, jax.eval_shape(traced_once))
+    return lax.cond(needed, traced_once, zeros)
+
+
+def stored(fn: Callable[[], T]) -> T:
+    """`fn()`, which the CPU computes in a loop of its own and writes to memory.
+
+    XLA's CPU code loses its vector instructions, or recomputes shared work, when a long
+    elementwise chain is fused into a reshape, a gather or a sum. It does not fuse across a
+    conditional. Other backends see a constant condition and drop it.
+    """
+    return when(opaque(jnp.bool_(True)), fn)
+
+
+def opaque(constant: jax.Array) -> jax.Array:
+    """A constant whose value only the CPU's compiler does not know."""
+    return lax.platform_dependent(constant, cpu=lax.optimization_barrier, default=lambda x: x)

@@ -1,0 +1,88 @@
+"""Merging the moments of batches without losing digits."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxmc.core.arguments import Array
+from jaxmc.estimators.moments import Frame, Kind, Moments, Sums, shifted_second, usable
+
+
+def nothing(like: Moments) -> Moments:
+    """The moments of no terms, shaped as `like`."""
+    zeros = jax.tree.map(jnp.zeros_like, like)
+    frame = zeros.frame._replace(log_scale=zeros.frame.log_scale + jnp.finfo(zeros.highest).min)
+    return zeros._replace(
+        frame=frame, highest=zeros.highest - jnp.inf, lowest=zeros.lowest + jnp.inf
+    )
+
+
+def accumulate(
+    part: Callable[[Array], Moments], count: Any, kind: Kind, compensated: bool
+) -> Moments:
+    """The parts numbered below `count`, merged."""
+    empty = nothing(jax.eval_shape(part, jnp.int32(0)))
+
+    def add(number: Array, state: Any) -> Any:
+        return merge(state[0], part(number), kind, state[1])
+
+    start = (empty, empty.sums if compensated else None)
+    return lax.fori_loop(jnp.int32(0), jnp.int32(count), add, start)[0]
+
+
+def merge(
+    a: Moments, b: Moments, kind: Kind, lost: Sums | None = None
+) -> tuple[Moments, Sums | None]:
+    """The moments of both sets of terms.
+
+    With `lost`, what earlier additions to `a` rounded away, the sums are Kahan's and the new loss
+    comes back too.
+    """
+    log_scale = jnp.maximum(a.frame.log_scale, b.frame.log_scale)
+    is_ratio = kind is Kind.NORMALIZED
+    shrinks = [jnp.exp(m.frame.log_scale - log_scale) for m in (a, b)]
+    masses = [
+        m.sums.mass.sum() * (s if is_ratio else 1) for m, s in zip((a, b), shrinks, strict=True)
+    ]
+    centres = [
+        m.frame.centre * (1 if is_ratio else s) for m, s in zip((a, b), shrinks, strict=True)
+    ]
+    share = masses[1] / jnp.where(masses[1] > 0, masses[0] + masses[1], 1)
+    centre = jnp.where(share >= 1, centres[1], centres[0] + share * (centres[1] - centres[0]))
+    units = [m.frame.unit * s for m, s in zip((a, b), shrinks, strict=True)]
+    moves = [
+        jnp.where(mass > 0, own - centre, 0) * (s if is_ratio else 1)
+        for mass, own, s in zip(masses, centres, shrinks, strict=True)
+    ]
+    unit = jnp.maximum(jnp.maximum(*units), jnp.maximum(*map(abs, moves)))
+
+    def moved(sums: Sums, side: int) -> Sums:
+        return _reframe(sums, units[side] / usable(unit), moves[side] / usable(unit), shrinks[side])
+
+    old, new = moved(a.sums, 0), moved(b.sums, 1)
+    if lost is not None:
+        new = jax.tree.map(jnp.add, new, moved(lost, 0))
+    sums = jax.tree.map(jnp.add, old, new)
+    if lost is not None:
+        lost = jax.tree.map(lambda total, old, new: new - (total - old), sums, old, new)
+
+    def rescaled(name: str) -> list[Array]:
+        parts = [getattr(m, name) for m in (a, b)]
+        return [jnp.where(jnp.isinf(x), x, x * s) for x, s in zip(parts, shrinks, strict=True)]
+
+    cancelled = jax.tree.map(jnp.maximum, a.cancelled, b.cancelled)
+    highest, lowest = jnp.maximum(*rescaled("highest")), jnp.minimum(*rescaled("lowest"))
+    return Moments(Frame(centre, unit, log_scale), sums, highest, lowest, cancelled), lost
+
+
+def _reframe(sums: Sums, stretch: Array, shift: Array, shrink: Array) -> Sums:
+    first = stretch[:, None] * sums.first + shift[:, None] * sums.mass
+    second = shifted_second(sums, stretch, shift)
+    weights = None if sums.weights is None else sums.weights * jnp.stack([shrink, shrink * shrink])
+    if sums.cross is None or sums.weights is None:
+        return Sums(sums.mass, first, second, None, weights)
+    cross = shrink * (stretch * sums.cross + shift * sums.weights[1])
+    return Sums(sums.mass * shrink, first, second, cross, weights)
