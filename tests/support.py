@@ -21,8 +21,10 @@ def assert_near(estimate, truth, most_error=np.inf):
     """A trusted estimate within 4 standard errors of the truth, with an error small enough."""
     assert np.all(estimate.ok), estimate
     parts = (jax.tree.leaves(part) for part in (estimate.value, estimate.stderr, truth))
+    # With few degrees of freedom, the multiple that is as unlikely as 4 is for a normal.
+    multiple = stats.t.isf(stats.norm.sf(4), np.min(estimate.df))
     for value, error, exact in zip(*parts, strict=True):
-        assert np.all(abs(np.asarray(value, float) - exact) <= 4 * error), (estimate, truth)
+        assert np.all(abs(np.asarray(value, float) - exact) <= multiple * error), (estimate, truth)
         assert np.all(error <= most_error), estimate
 
 

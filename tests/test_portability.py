@@ -94,7 +94,7 @@ def test_float32_parameters_stay_float32_under_x64(x64):
     t = jnp.float32(0.5)
     results = [
         mc.integrate(KEY, jnp.exp, 0, t, n=N),
-        mc.self_normalized(KEY, jnp.sin, mc.Normal(t, 1), mc.StudentT(4, t), n=N, batch_size=20),
+        mc.self_normalized(KEY, jnp.sin, mc.Normal(t, 1), mc.StudentT(4, t), n=2000, batch_size=20),
         mc.from_log_density(lambda x: -t * x, 0, 1).sample(KEY),
         mc.rejection_sample(KEY, mc.Beta(t + 1, 2), mc.Uniform(0, 2 * t), n=N, log_m=1).samples,
     ]

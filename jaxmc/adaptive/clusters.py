@@ -73,6 +73,14 @@ class ShiftedNormals(Clusters):
     def _width(self) -> int:
         return max(self._dim, len(self.weights)) + 1
 
+    def joined(self, other: Self) -> Self:
+        """The even mixture of the two."""
+        parts = {
+            name: jnp.concatenate([getattr(self, name), getattr(other, name)])
+            for name in ("weights", "locs", "scales")
+        }
+        return self._replace(**parts | {"weights": parts["weights"] / 2})
+
     def _with_standard(self) -> tuple[Array, Array]:
         return jnp.pad(self.locs, ((0, 1), (0, 0))), jnp.append(self.scales, 1)
 

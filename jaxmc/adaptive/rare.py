@@ -27,10 +27,12 @@ from jaxmc.estimators.plan import Options
 from jaxmc.points.stream import Stream
 
 MOST_DIMENSIONS = 2000
-_COMPONENTS = 12
+_COMPONENTS = 8
+_SCOUTS = 32
+_SCOUT_SPREAD = 2.5
 _ELITE = 0.15  # The share of a round's draws that set its level.
 _MOST_ROUNDS = 24
-_SETTLING_ROUNDS = 3
+_SETTLING_ROUNDS = 4
 
 
 def rare_event(
@@ -40,8 +42,9 @@ def rare_event(
 
     X is written as a function of standard normals. The cross-entropy method then lowers a level
     round by round until it reaches 0, each time refitting a mixture of shifted normals to the draws
-    below it, so that separate failure regions keep their own components. The estimate comes from
-    fresh draws, and so has no bias.
+    below it, so that separate failure regions keep their own components. One round of wide draws
+    adds the regions that the levels passed by. The estimate comes from fresh draws, and so has no
+    bias.
 
     Args:
         key: A PRNG key.
@@ -66,7 +69,7 @@ def rare_event(
     if options.get("control") is not None:
         raise TypeError("rare_event takes no control.")
     limit = scalar_program("g", g, source._point)
-    size = min(max(n // 40, 250), max(4096, 128 * dim))
+    size = min(max(n // 40, 250), max(16384, 200 * dim))
     rounds = min(_MOST_ROUNDS, n // 2 // size)
     proposal, used, run_key = _fit(key, limit, source, size, rounds)
     # Parameters act through the density, since through the point they would move the jump.
@@ -120,10 +123,12 @@ def _fit(
     offsets = normal.quantile(stream.fold(0).tails((count, dim), dtype)) / max(2, dim**0.5)
     ones = jnp.ones(count, dtype)
 
+    def margins(z: Array) -> Array:
+        return stored(lambda: jax.vmap(limit)(_points_of(dist, z)).astype(dtype))
+
     def advance(last: _Round) -> _Round:
         z = last.model._draw(stream.fold(1).fold(last.number), size)
-        values = stored(lambda: jax.vmap(limit)(_points_of(dist, z)).astype(dtype))
-        zero = jnp.zeros((), dtype)
+        values, zero = margins(z), jnp.zeros((), dtype)
         level = first_float(
             lambda level: jnp.sum(values <= level) >= _ELITE * size, zero, zero + jnp.inf
         )
@@ -134,12 +139,42 @@ def _fit(
         model = lax.fori_loop(0, 3, lambda _, model: model.refit(z, weights), last.model)
         return _Round(model, last.number + 1, last.settled + reached)
 
-    start = _Round(
-        ShiftedNormals(ones / count, offsets - offsets.mean(axis=0), ones),
-        jnp.int32(0),
-        jnp.int32(0),
-    )
-    end = lax.while_loop(
-        lambda state: (state.settled < _SETTLING_ROUNDS) & (state.number < rounds), advance, start
+    def run(start: _Round, settled: int, most: int) -> _Round:
+        return lax.while_loop(
+            lambda now: (now.settled < settled) & (now.number < most), advance, start
+        )
+
+    model = ShiftedNormals(ones / count, offsets - offsets.mean(axis=0), ones)
+    found = run(_Round(model, jnp.int32(0), jnp.int32(0)), 1, rounds - 3)
+    # Levels follow the branch of g that falls first. Wide draws find the others.
+    z = _SCOUT_SPREAD * normal.quantile(stream.fold(2).tails((size, dim), dtype))
+    scouts = _scouts(z, margins(z) <= 0, max(1, min(_SCOUTS, size // (4 * dim + 64))))
+    end = run(
+        _Round(found.model.joined(scouts), found.number + 1, jnp.int32(0)), _SETTLING_ROUNDS, rounds
     )
     return end.model._replace(status=dist._status()), end.number, run_key
+
+
+def _scouts(z: Array, failed: Array, count: int) -> ShiftedNormals:
+    """Components at the clusters of the wide draws that failed; at the origin if none did."""
+    directions = z / jnp.linalg.norm(z, axis=1, keepdims=True)
+
+    def least_like_the_rest(likeness: Array, _: None) -> tuple[Array, Array]:
+        chosen = jnp.argmin(jnp.where(failed, likeness, jnp.inf))
+        alike = jnp.matmul(directions, directions[chosen], precision="highest")
+        return jnp.maximum(likeness, alike), z[chosen] * failed[chosen]
+
+    starts = lax.scan(least_like_the_rest, jnp.full(len(z), -1, z.dtype), length=count)[1]
+    ones, weights = jnp.ones(count, z.dtype), failed.astype(z.dtype) / jnp.maximum(failed.sum(), 1)
+
+    def cluster(_: Array, model: ShiftedNormals) -> ShiftedNormals:
+        return model._replace(locs=model.refit(z, weights).locs)
+
+    # Shrunk, since in many dimensions a single draw is mostly noise.
+    starts *= min(1, 2 / z.shape[1] ** 0.5)
+    # Copies of a component stay copies, so few failures make few clusters, each well located.
+    starts = starts[
+        jnp.arange(count) % jnp.clip(failed.sum() // (2 * z.shape[1]), 2, max(count, 2))
+    ]
+    wide = ShiftedNormals(ones / count, starts, _SCOUT_SPREAD * ones)
+    return lax.fori_loop(0, 12, cluster, wide)._replace(scales=ones)

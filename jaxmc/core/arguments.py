@@ -119,11 +119,12 @@ def common_shape(**shapes: Shape) -> Shape:
 
 
 def as_tree(name: str, value: Any) -> Any:
-    """A pytree of real arrays, in which a list of plain numbers is one array."""
+    """A pytree of real arrays, in which a list of scalars is one array."""
 
     def is_array(node: Any) -> bool:
         return isinstance(node, list) and all(
-            isinstance(x, numbers.Real | np.generic) or is_array(x) for x in node
+            isinstance(x, numbers.Real) or getattr(x, "shape", None) == () or is_array(x)
+            for x in node
         )
 
     def convert(leaf: Any) -> Any:

@@ -4,9 +4,10 @@ Autodiff misses the part of a derivative that comes from a moving jump, and the 
 derivative that comes from a moving kink. A comparison that involves no random value is harmless.
 """
 
+import functools
 import os
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -21,8 +22,6 @@ _RANDOM = "random"  # It depends on the point, if only through a comparison or s
 _DETACHED = "detached"  # A parameter reaches it through stop_gradient.
 
 _SCOPE = "jaxmc_smooth"
-smooth = jax.named_scope(_SCOPE)
-"""Decorates a function whose comparisons only choose between forms of one smooth formula."""
 
 _ROUNDINGS = {"floor", "ceil", "round", "sign", "rem"}
 _KINKS = {"max", "min", "abs", "clamp", "reduce_max", "reduce_min", "cummax", "cummin", "sort"}
@@ -42,9 +41,23 @@ _JAX_SMOOTH = {
 }
 _JAX_SMOOTH_FILES = ("nn/functions", "special", "linalg", "scipy/stats/norm", "stats/logistic")
 _JAX_CONTINUOUS_MEMBERS = {"cdf", "sf", "logcdf", "logsf", "ppf", "isf"}
+# TensorFlow Probability's numerics, and the splines of normalising flows.
+_FOREIGN_SMOOTH_FILES = ("/math/numeric.py", "/rational_quadratic_spline.py")
 _JAX_STEPPED = {"one_hot", "_one_hot", "poisson", "bernoulli", "binom", "geom"}
 
 Marks = frozenset[Any]
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def smooth(fn: F) -> F:
+    """Mark a function whose comparisons only choose between forms of one smooth formula."""
+
+    @functools.wraps(fn)
+    def marked(*args: Any, **kwargs: Any) -> Any:
+        with jax.named_scope(_SCOPE):
+            return fn(*args, **kwargs)
+
+    return cast(F, marked)
 
 
 class Break(NamedTuple):
@@ -173,7 +186,11 @@ def _vouched(eqn: Any, bodies: list[Jaxpr]) -> str | None:
         if function == "_interp" and len(eqn.invars) > 3:
             return "stepped"
     for frame in _frames(eqn):
-        if not frame.file_name.startswith(JAX_DIRECTORY) or "trace_to_jaxpr" in frame.function_name:
+        if "trace_to_jaxpr" in frame.function_name:
+            break
+        if frame.file_name.replace(os.sep, "/").endswith(_FOREIGN_SMOOTH_FILES):
+            return "smooth"
+        if not frame.file_name.startswith(JAX_DIRECTORY):
             break
         owners.append((frame.function_name, frame.file_name))
     for function, file in reversed(owners):

@@ -5,8 +5,10 @@ values become leaves, and the operations become structure, which `jit` compares 
 values therefore reuse the compiled code, and derivatives reach them like any other argument.
 """
 
+import functools
 import math
 from collections.abc import Callable, Hashable, Iterator
+from types import SimpleNamespace
 from typing import Any, cast
 
 import jax
@@ -30,7 +32,7 @@ class Program(Node):
         if not callable(fn):
             raise TypeError(f"{name} must be a function, not {type(fn).__name__}.")
         # A fresh function defeats JAX's trace cache, which knows nothing of closures.
-        closed, output = jax.make_jaxpr(lambda *args: fn(*args), return_shape=True)(*specs)
+        closed, output = jax.make_jaxpr(functools.partial(fn), return_shape=True)(*specs)
         numbers = [
             np.asarray(atom.val, atom.aval.dtype)
             for eqn in closed.jaxpr.eqns
@@ -85,7 +87,10 @@ class _Code:
     """A jaxpr that equals every other with the same operations."""
 
     def __init__(self, jaxpr: Any, output: Any, rules: Hashable) -> None:
-        self.jaxpr, self.output = jaxpr, output
+        # Only the parts, since a jaxpr may hold on to the values that it closes over.
+        parts = ("constvars", "invars", "eqns", "outvars")
+        self.jaxpr = SimpleNamespace(**{part: getattr(jaxpr, part) for part in parts})
+        self.output = output
         self.structure = jax.tree.structure(output)
         self.key = (self.structure, rules, Fingerprint(jaxpr, omit=_is_free_number))
 

@@ -85,8 +85,9 @@ _MESSAGES = {
     "function finite where the density is positive, and the log density -inf where it is zero.",
     Status.ZERO_WEIGHTS: "Every weight is zero: no draw fell where the target is positive. Use a "
     "proposal that covers the target.",
-    Status.SUPPORT_MISMATCH: "Part of the target's mass lies outside the proposal's support, where "
-    "no draw can reach it. Use a wider proposal, or restrict the target (see Truncated).",
+    Status.SUPPORT_MISMATCH: "Part of the target's mass lies outside the proposal's support, or "
+    "nearer to its edge than floats resolve. Use a wider proposal, restrict the target (see "
+    "Truncated), or, at a sharp pole, change variables.",
     Status.BOUND_EXCEEDED: "A proposal had p > M q, so the draws would not follow the target. "
     "Raise log_m, or use a proposal with heavier tails.",
     Status.NO_BOUND: "No bound M with p <= M q exists: p/q keeps growing. Use a proposal with "

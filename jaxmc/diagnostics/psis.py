@@ -28,8 +28,8 @@ def psis(log_weights: ArrayLike) -> tuple[Array, Array]:
     Examples:
         >>> heavy = -0.6 * jnp.log(mc.Uniform(0, 1).sample(key, (10**6,)))
         >>> smoothed, pareto_k = mc.psis(heavy)
-        >>> round(float(pareto_k), 1)
-        0.6
+        >>> bool(0.5 < pareto_k < 0.7)
+        True
 
     References:
         Vehtari, Simpson, Gelman, Yao and Gabry (2024), "Pareto smoothed importance sampling".

@@ -25,6 +25,8 @@ def as_distribution(name: str, dist: Any, key: Array | None = None, tails: bool 
     """`dist` as one of jaxmc's own. `key` is the kind to hand it; `tails` asks for its CDF too."""
     if isinstance(dist, Native):
         return dist
+    if isinstance(dist, type):
+        raise TypeError(f"{name} must be a distribution, not its class: call {dist.__name__}(...).")
     if not (hasattr(dist, "sample") and hasattr(dist, "log_prob")):
         raise TypeError(
             f"{name} must be a distribution, with sample and log_prob, not {type(dist).__name__}."
@@ -139,6 +141,14 @@ def log_prob_of(dist: Any) -> Callable[[Any], Array]:
 def _inside(dist: Any, x: Any) -> Array:
     if callable(support := getattr(dist, "support", None)):  # NumPyro
         return jnp.asarray(support(x))
+    kind = type(dist).__name__  # These two have no bijector, and extend their formulas.
+    if kind in ("Bernoulli", "Categorical"):
+        classes = (
+            2
+            if kind == "Bernoulli"
+            else jnp.shape(dist.logits if dist.logits is not None else dist.probs)[-1]
+        )
+        return (x >= 0) & (x < classes)
     try:  # TensorFlow Probability maps the support onto the reals, and the rest to NaN.
         bijector = dist.experimental_default_event_space_bijector()
     except (AttributeError, NotImplementedError):

@@ -80,6 +80,7 @@ class Native(Distribution):
 
     _shown: ClassVar[tuple[str, ...]] = ()
     _requirement: ClassVar[str] = ""
+    _has_poles: ClassVar[bool] = False  # Whether the density may be infinite at an edge.
 
     def sample(self, key: Array, shape: Any = (), *, mesh: Mesh | None = None) -> Any:
         """Independent draws, with `shape` in front of the axes of a point.

@@ -36,6 +36,7 @@ class Gamma(Univariate):
 
     _shown = ("concentration", "rate")
     _requirement = "a finite concentration > 0 and a finite rate > 0"
+    _has_poles = True
 
     def __init__(self, concentration: ArrayLike, rate: ArrayLike = 1.0) -> None:
         self.concentration, self.rate = as_parameters(concentration=concentration, rate=rate)
@@ -90,6 +91,7 @@ class Beta(Univariate):
 
     _shown = ("a", "b")
     _requirement = "finite a > 0 and b > 0"
+    _has_poles = True
 
     def __init__(self, a: ArrayLike, b: ArrayLike) -> None:
         self.a, self.b = as_parameters(a=a, b=b)

@@ -14,6 +14,7 @@ from jaxmc.core.compiled import batch_elements, compiled
 from jaxmc.core.derivatives import still, tangent_of, with_rule
 from jaxmc.core.estimate import Count, Estimate
 from jaxmc.core.fusion import stored
+from jaxmc.core.jumps import smooth
 from jaxmc.core.layout import spec_of, to_rows
 from jaxmc.core.status import report
 from jaxmc.diagnostics.weights import as_log_weights, by_column
@@ -26,8 +27,9 @@ from jaxmc.estimators.summary import Outputs, Summary, summarise
 def mean(values: Any, *, covariance: bool | None = None) -> Estimate:
     """The mean of independent draws, with standard error s/√n.
 
-    `values` is an array or a pytree of arrays. The error is too small for correlated draws, such as
-    those of a Markov chain.
+    `values` is an array, a list of scalars, or a pytree of arrays. A list of arrays is a pytree, so
+    stack draws that come as one. The error is too small for correlated draws, such as those of a
+    Markov chain.
 
     Examples:
         >>> print(mc.mean([1, 2, 3, 4, 5]))
@@ -133,6 +135,8 @@ def _in_batches(terms: Terms, form: Form, size: int) -> Moments:
 
 
 def _as_values(values: Any) -> Any:
+    if isinstance(values, tuple) and all(map(jnp.isscalar, values)):
+        values = list(values)
     values = as_tree("values", values)
     draws_in("values", values, 2)
     if not elements(values):
@@ -151,6 +155,7 @@ def _checked(estimate: Estimate) -> Estimate:
     return estimate
 
 
+@smooth
 @compiled("covariance")
 def _mean(values: Any, logs: Array | None, covariance: bool | None) -> Estimate:
     leaves = jax.tree.leaves(values)
@@ -167,6 +172,7 @@ def _mean(values: Any, logs: Array | None, covariance: bool | None) -> Estimate:
     )
 
 
+@smooth
 @compiled()
 def _log_mean_exp(logs: Array) -> Estimate:
     outputs = Outputs(spec_of(logs, leading=logs.ndim), np.ones(1, bool), stepped=False)

@@ -1,7 +1,8 @@
 """One run of an estimator that draws, from its checked arguments to its `Estimate`."""
 
+import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ from jax import lax
 from jaxmc.core.arguments import Array, as_scalar, elements
 from jaxmc.core.compiled import compiled, is_traced
 from jaxmc.core.estimate import Count, Estimate
+from jaxmc.core.jumps import smooth
 from jaxmc.core.layout import flatten
 from jaxmc.core.node import select
 from jaxmc.core.status import Status, first_fault, flag, has_result, report
@@ -20,7 +22,7 @@ from jaxmc.estimators.control import as_control, fit_slopes
 from jaxmc.estimators.moments import Kind, Moments
 from jaxmc.estimators.plan import Options, Plan, make_plan
 from jaxmc.estimators.problem import Problem, describe, integrand_program
-from jaxmc.estimators.reach import unreached
+from jaxmc.estimators.reach import misweighted, unreached
 from jaxmc.estimators.summary import Outputs, Summary, summarise
 from jaxmc.points.sobol import MOST_DIMENSIONS
 from jaxmc.points.stream import Stream
@@ -88,6 +90,7 @@ def _tolerance(name: str, value: Any, problem: Problem) -> Any:
     return tolerance
 
 
+@smooth  # Inside another integrand, a run answers for its own derivative.
 @compiled("plan")
 def _estimate(
     key: Array, problem: Problem, control_mean: Any, rtol: Any, atol: Any, plan: Plan
@@ -187,13 +190,21 @@ def _decide(
 
 
 def _misses_mass(problem: Problem, stream: Stream, summary: Summary, plan: Plan) -> Array:
-    """Whether what lies outside the proposal's support would show against the error."""
-    target: Any = problem.target
-    value, error = lax.stop_gradient((summary.value, summary.error))
+    """Whether what the proposal's draws cannot reach would show against the error."""
+    target, source = cast(Native, problem.target), problem.source
+    value, error, log_weight = lax.stop_gradient((summary.value, summary.error, summary.log_weight))
     if plan.form.kind is Kind.WEIGHTED:
-        lost = unreached(
-            target, problem.source, stream, plan.terms, lambda x: abs(problem.values(x))
+
+        def size(points: Any) -> Array:
+            return abs(problem.values(points))
+
+        lost = unreached(target, source, stream, plan.terms, size) + misweighted(
+            target, source, size
         )
         return jnp.any(lost > 0.25 * error + 1e-5 * abs(value))
-    relative = error[0] if plan.form.kind is Kind.EVIDENCE else plan.terms**-0.5
-    return unreached(target, problem.source, stream, plan.terms) > 0.25 * relative + 1e-5
+    if plan.form.kind is Kind.EVIDENCE:
+        log_total, relative = value[0], error[0]
+    else:
+        log_total, relative = log_weight - math.log(plan.terms), plan.terms**-0.5
+    lost = unreached(target, source, stream, plan.terms)
+    return lost + misweighted(target, source, log_total=log_total) > 0.25 * relative + 1e-5

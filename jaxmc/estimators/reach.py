@@ -1,7 +1,7 @@
 """Finding known target mass that a proposal cannot reach."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import jax.numpy as jnp
 
@@ -10,6 +10,7 @@ from jaxmc.core.compiled import batch_elements
 from jaxmc.core.fusion import when
 from jaxmc.distributions.base import Native
 from jaxmc.distributions.box import Box
+from jaxmc.distributions.elementary import strictly_between
 from jaxmc.distributions.target import LogDensity, shapes_of
 from jaxmc.distributions.univariate import Univariate
 from jaxmc.points.stream import Stream
@@ -63,3 +64,29 @@ def _weigh(
     if size is None:
         return mass.sum()
     return when(jnp.any(mass > 0), lambda: jnp.nan_to_num(size(points) * mass).sum(axis=1))
+
+
+def misweighted(
+    target: Native, proposal: Native, size: Callable[[Any], Array] | None = None, log_total: Any = 0
+) -> Any:
+    """The error in ∫ size · p, over exp(log_total), from draws too near a pole for the dtype.
+
+    They are all weighted at the nearest float, r from the edge. If p and q go as the powers α − 1
+    and β − 1 of the distance, their share is taken for p r/β when it is p r/α.
+    """
+    if not proposal._has_poles or shapes_of(proposal._point) != ():
+        return 0.0
+    low, high = (jnp.asarray(end, proposal._dtype) for end in cast(Univariate, proposal)._bounds())
+    ends = jnp.stack([low, high])
+    gaps = jnp.where(jnp.isfinite(ends), strictly_between(ends, low, high) - ends, jnp.nan)
+    near, far = ends + gaps, ends + 16 * gaps
+
+    def power(log_density: Callable[[Array], Array]) -> Array:
+        return 1 + (log_density(far) - log_density(near)) / jnp.log(16)
+
+    def log_height(x: Array) -> Array:
+        return target._log_density(x) + (0 if size is None else jnp.log(size(x)))
+
+    alpha, beta = jnp.maximum(power(log_height), 1e-3), power(proposal._log_density)
+    errors = jnp.exp(log_height(near) + jnp.log(abs(gaps)) - log_total) * abs(1 / alpha - 1 / beta)
+    return jnp.where((beta < 0.99) & (errors >= 0), errors, 0).sum(axis=-1)

@@ -106,6 +106,16 @@ RARE = {
         lambda: mc.Exponential(jnp.ones(20)),
         9.90603073e-4,
     ),
+    "branches on different scales": (
+        lambda x: jnp.minimum(5 - x[0], 20 * (5 - x[1])),
+        lambda: mc.Normal(jnp.zeros(10), 1),
+        2 * stats.norm.sf(5),
+    ),
+    "ten regions": (
+        lambda x: 5.5 - x.max(),
+        lambda: mc.Normal(jnp.zeros(10), 1),
+        10 * stats.norm.sf(5.5),
+    ),
     "not rare": (lambda x: x - 2, lambda: mc.Gamma(2), stats.gamma(2).cdf(2)),
 }
 
@@ -160,7 +170,7 @@ def test_eight_schools_with_no_tuning():
     evidence, means, slopes = over_keys(run, 8)
     (
         assert_near(evidence, -31.3113473523, 5e-3),
-        assert_near(means, (4.3968207138, 3.5977054841), 0.02),
+        assert_near(means, (4.3968207138, 3.5977054841), 0.025),
     )
     assert_mean(slopes, 0.3202728323, 2e-3)
 

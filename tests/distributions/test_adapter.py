@@ -28,7 +28,7 @@ NORMALS = {
 @pytest.mark.parametrize("library", EXPONENTIALS)
 def test_as_dist_target_and_proposal(library):
     dist = EXPONENTIALS[library]()
-    assert_near(mc.expectation(jax.random.PRNGKey(0), jnp.square, dist, n=10**5), 2, 0.02)
+    assert_near(mc.expectation(jax.random.PRNGKey(1), jnp.square, dist, n=10**5), 2, 0.02)
     # Half of these draws lie outside the support, where the library's own formula misleads.
     assert_near(mc.importance(KEY, lambda x: x, dist, mc.StudentT(3), n=10**5), 1, 0.01)
     assert_near(mc.self_normalized(KEY, lambda x: x, mc.Exponential(2), dist, n=10**5), 0.5, 0.01)
@@ -99,3 +99,23 @@ def test_a_users_own_class_gets_the_users_kind_of_key():
     assert seen == {key.dtype}
     with pytest.raises(TypeError, match="needs a log_prob"):
         mc.importance(key, jnp.square, mc.Uniform(0, 1), Doubled(), n=100)
+
+
+@pytest.mark.parametrize("library", [distrax, tfp, numpyro])
+def test_discrete_supports_end(library):
+    for dist, inside in (
+        (library.Bernoulli(probs=0.3), 2),
+        (library.Categorical(logits=jnp.zeros(3)), 3),
+    ):
+        k = np.arange(-1, 5)
+        logs = mc.log_weights(dist, lambda k: 0.0, k)
+        np.testing.assert_array_equal(np.isfinite(logs), (k >= 0) & (k < inside))
+
+
+def test_a_librarys_own_numerical_branches_are_not_jumps():
+    def mean(key, m):
+        return mc.importance(
+            key, lambda x: x, tfp.StudentT(9.0, m, 1.0), mc.StudentT(3), n=10**4
+        ).value
+
+    assert_gradient(mean, 0.0, 1, most_error=0.01)

@@ -283,3 +283,12 @@ def test_bad_arguments_are_named(changes, error, message):
     arguments = {"f": jnp.sin, "target": mc.Normal(0, 1), "proposal": mc.Normal(0, 2), "n": 100}
     with pytest.raises(error, match=message):
         mc.importance(KEY, **arguments | changes)
+
+
+def test_a_pole_sharper_than_the_floats_gives_no_result():
+    def run(a, b):
+        return mc.self_normalized(KEY, lambda x: x, mc.Beta(a, a), mc.Beta(b, b), n=10**5)
+
+    assert_near(run(0.6, 0.5), 0.5), assert_near(run(0.02, 0.02), 0.5)
+    with pytest.raises(mc.MonteCarloError, match="than floats resolve"):
+        run(0.02, 0.01)

@@ -297,3 +297,13 @@ def test_iwae_gradients_are_those_of_the_bound():
         return mc.iwae_bound(key, lambda k: logs[k], mc.Categorical(jnp.stack([1 - p, p])), n=2)
 
     assert_gradient(bound, 0.4, jax.grad(exact)(0.4), most_error=0.01, replicates=10**5)
+
+
+def test_an_estimator_inside_an_integrand():
+    def outer(key, t):
+        def inner(y):
+            return mc.integrate(key, lambda x: t * x * y, 0, 1, n=64, method="antithetic").value
+
+        return mc.integrate(key, inner, 0, 1, n=1000).value
+
+    assert_gradient(outer, 1.0, 0.25, most_error=1e-3)

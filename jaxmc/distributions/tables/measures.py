@@ -44,7 +44,9 @@ def _rule(count: int) -> tuple[np.ndarray, np.ndarray]:
 
     Two more rows give the highest Legendre coefficients, which measure the error.
     """
-    x = np.concatenate([[-1], np.sort(legendre.Legendre.basis(count - 1).deriv().roots()), [1]])
+    x = np.concatenate(
+        [[-1], np.sort(legendre.Legendre.basis(count - 1).deriv().roots().real), [1]]
+    )
     to_series = np.linalg.inv(legendre.legvander(x, count - 1))
     integrals = legendre.legvander(x, count) @ legendre.legint(to_series, lbnd=-1, scl=0.5)
     integrals[0] = 0

@@ -53,6 +53,7 @@ class Table(Univariate):
     _static = ("_asserted",)
     _requirement = "low < high, and breakpoints that are not NaN"
     _jumps_inside = True
+    _has_poles = True
 
     low: Array
     high: Array
