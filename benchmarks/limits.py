@@ -97,6 +97,7 @@ def measure() -> list[Line]:
     times = race({"direct": lambda: small(key), "jit": lambda: jitted(key)})
     times |= race({"value": lambda: value(theta, key), "both": lambda: both(theta, key)})
     times |= race({"short": lambda: integral(10**8), "long": lambda: integral(10**10)})
+    buffers = both.lower(theta, key).compile().memory_analysis().temp_size_in_bytes
     seconds = {name: timing.seconds for name, timing in times.items()}
     return [
         *lines,
@@ -127,4 +128,5 @@ def measure() -> list[Line]:
             "MB",
             200,
         ),
+        ("of which the compiled program's own buffers", buffers / 1e6, "MB", 200),
     ]

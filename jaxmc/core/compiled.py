@@ -35,14 +35,17 @@ def compiled(*static: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
     """`jax.jit` with the named arguments static."""
 
     def decorate(fn: Callable[P, T]) -> Callable[P, T]:
-        jit = functools.partial(jax.jit, lenient(fn), static_argnames=static)
-        # XLA leaves 512-bit registers unused unless asked, and only an outermost jit may ask.
-        outermost = jit(compiler_options={"xla_cpu_prefer_vector_width": 512})
-        nested = jit()
+        @functools.cache
+        def jitted(outermost: bool) -> Callable[..., T]:
+            # XLA leaves 512-bit registers unused unless asked, and only an outermost jit may ask.
+            options = {"xla_cpu_prefer_vector_width": 512} if outermost else None
+            return jax.jit(traced, static_argnames=static, compiler_options=options)
+
+        traced = lenient(fn)
 
         @functools.wraps(fn)
         def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
-            return (outermost if is_direct() else nested)(*args, **kwargs)
+            return jitted(is_direct())(*args, **kwargs)
 
         return wrapper
 
