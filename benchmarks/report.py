@@ -81,6 +81,16 @@ def _brief(result: dict[str, Any] | None) -> str:
     return f"{ratio:.1f}" if ratio >= 1 else f"**{ratio:.2f}**"
 
 
+def memory_floor(results: list[dict[str, Any]], bytes_per_second: float) -> str:
+    """How near each sampler comes to the time that writing its draws must take."""
+
+    def line(result: dict[str, Any]) -> list[str]:
+        floor = (8 if result["dtype"] == "float64" else 4) / bytes_per_second * 1e9
+        return [result["row"], result["dtype"], f"{floor / result['ns']['jaxmc']:.0%}"]
+
+    return table("row|dtype|share of the memory floor (target 70%)", map(line, results))
+
+
 def accuracy_line(result: dict[str, Any]) -> list[str]:
     def cost(run: dict[str, Any]) -> str:
         return f"{'' if run['reached'] else '> '}{number(run['seconds'] * 1e3)}"

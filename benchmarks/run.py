@@ -21,7 +21,7 @@ import jax
 import numpy as np
 import scipy
 
-from benchmarks import accuracy, harness, limits, report, throughput
+from benchmarks import accuracy, harness, limits, report, sampling, throughput
 from benchmarks.hosts import on_cpu
 
 
@@ -75,6 +75,9 @@ def main() -> None:
                     )
             jax.clear_caches()
         sections.append(report.throughput(results["throughput"]))
+        if not on_cpu():
+            drawn = [result for result in results["throughput"] if result["row"] in sampling.ROWS]
+            sections.append(report.memory_floor(drawn, results["copy_bytes_per_second"]))
     if "accuracy" in options.suite:
         results["accuracy"] = []
         for name in chosen(accuracy.PROBLEMS):
