@@ -143,6 +143,7 @@ class Dirichlet(Native):
 
     _shown = ("concentration",)
     _requirement = "finite concentrations > 0"
+    _has_poles = True
 
     def __init__(self, concentration: ArrayLike) -> None:
         (self.concentration,) = as_parameters(concentration=concentration)
@@ -156,6 +157,9 @@ class Dirichlet(Native):
 
     def _valid(self) -> Array:
         return positive(self.concentration)
+
+    def _bounds(self) -> tuple[Any, Any]:
+        return 0.0, jnp.inf  # A component rounds to 1 harmlessly, since the others hold the rest.
 
     def _log_prob(self, x: Array) -> Array:
         a = self.concentration

@@ -198,13 +198,12 @@ def _misses_mass(problem: Problem, stream: Stream, summary: Summary, plan: Plan)
         def size(points: Any) -> Array:
             return abs(problem.values(points))
 
-        lost = unreached(target, source, stream, plan.terms, size) + misweighted(
-            target, source, size
-        )
+        lost = unreached(target, source, stream, plan.terms, size)
+        lost += misweighted(target, source, stream, size)
         return jnp.any(lost > 0.25 * error + 1e-5 * abs(value))
     if plan.form.kind is Kind.EVIDENCE:
         log_total, relative = value[0], error[0]
     else:
         log_total, relative = log_weight - math.log(plan.terms), plan.terms**-0.5
     lost = unreached(target, source, stream, plan.terms)
-    return lost + misweighted(target, source, log_total=log_total) > 0.25 * relative + 1e-5
+    return lost + misweighted(target, source, stream, log_total=log_total) > 0.25 * relative + 1e-5

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxmc.core.arguments import Array, elements
 from jaxmc.core.compiled import batch_elements
 from jaxmc.core.fusion import when
+from jaxmc.diagnostics.weights import log_ratio
 from jaxmc.distributions.base import Native
 from jaxmc.distributions.box import Box
 from jaxmc.distributions.elementary import strictly_between
@@ -67,15 +68,21 @@ def _weigh(
 
 
 def misweighted(
-    target: Native, proposal: Native, size: Callable[[Any], Array] | None = None, log_total: Any = 0
+    target: Native,
+    proposal: Native,
+    stream: Stream,
+    size: Callable[[Any], Array] | None = None,
+    log_total: Any = 0,
 ) -> Any:
     """The error in ∫ size · p, over exp(log_total), from draws too near a pole for the dtype.
 
     They are all weighted at the nearest float, r from the edge. If p and q go as the powers α − 1
     and β − 1 of the distance, their share is taken for p r/β when it is p r/α.
     """
-    if not proposal._has_poles or shapes_of(proposal._point) != ():
+    if not proposal._has_poles:
         return 0.0
+    if shapes_of(proposal._point) != ():
+        return _piled_up(target, proposal, stream, size, log_total)
     low, high = (jnp.asarray(end, proposal._dtype) for end in cast(Univariate, proposal)._bounds())
     ends = jnp.stack([low, high])
     gaps = jnp.where(jnp.isfinite(ends), strictly_between(ends, low, high) - ends, jnp.nan)
@@ -90,3 +97,24 @@ def misweighted(
     alpha, beta = jnp.maximum(power(log_height), 1e-3), power(proposal._log_density)
     errors = jnp.exp(log_height(near) + jnp.log(abs(gaps)) - log_total) * abs(1 / alpha - 1 / beta)
     return jnp.where((beta < 0.99) & (errors >= 0), errors, 0).sum(axis=-1)
+
+
+def _piled_up(
+    target: Native,
+    proposal: Any,
+    stream: Stream,
+    size: Callable[[Any], Array] | None,
+    log_total: Any,
+) -> Array:
+    """The same for arrays, roughly: the part on draws whose weight changes at an edge."""
+    count = max(16, min(1024, batch_elements() // proposal._width))
+    x, (low, high) = proposal._draw(stream, count), proposal._bounds()
+    first, last = (strictly_between(jnp.full((), end, x.dtype), low, high) for end in (low, high))
+    inward = jnp.where(
+        x <= first, low + 16 * (x - low), jnp.where(x >= last, high - 16 * (high - x), x)
+    )
+    logs = log_ratio(target, proposal, x)
+    suspect = abs(log_ratio(target, proposal, inward) - logs) > 1e-3
+    shares = jnp.where(suspect, jnp.exp(logs - log_total) * (1 if size is None else size(x)), 0)
+    # A few such draws are what any mild pole gives.
+    return jnp.where(suspect.sum() >= 8, shares.mean(axis=-1), 0)

@@ -292,3 +292,14 @@ def test_a_pole_sharper_than_the_floats_gives_no_result():
     assert_near(run(0.6, 0.5), 0.5), assert_near(run(0.02, 0.02), 0.5)
     with pytest.raises(mc.MonteCarloError, match="than floats resolve"):
         run(0.02, 0.01)
+
+
+def test_poles_of_an_array_are_checked_too():
+    def run(a, b):
+        return mc.importance(
+            KEY, lambda x: x[0], mc.Dirichlet([a] * 3), mc.Dirichlet([b] * 3), n=10**5
+        )
+
+    assert_near(run(0.4, 0.3), 1 / 3), assert_near(run(0.01, 0.01), 1 / 3)
+    with pytest.raises(mc.MonteCarloError, match="than floats resolve"):
+        run(0.02, 0.01)
