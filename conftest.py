@@ -1,6 +1,5 @@
 """Settings for the tests and the doctests."""
 
-import gc
 import os
 
 import jax
@@ -11,9 +10,8 @@ from hypothesis import settings
 import jaxmc
 
 # The tests mostly trace and compile. With a worker on each core, splitting a program for parallel
-# compilation only costs time, as does collecting garbage often. The machine code is the same.
+# compilation only costs time. The machine code is the same.
 os.environ["XLA_FLAGS"] = os.getenv("XLA_FLAGS", "") + " --xla_cpu_parallel_codegen_split_count=1"
-gc.set_threshold(200_000, 20, 100)
 jax.config.update("jax_num_cpu_devices", 8)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")

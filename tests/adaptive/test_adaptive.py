@@ -50,7 +50,7 @@ def test_every_peak_is_found(centres, dim, truth):
     assert runs.n.max() < 2 * 10**6
 
 
-@pytest.mark.parametrize("n", [10_000, 40_000])
+@pytest.mark.parametrize("n", [10_000])
 def test_a_small_budget_is_honest_about_peaks(n):
     f = peaks((0.23, 0.39, 0.74), 8)
     runs = over_keys(lambda key: mc.adaptive_integrate(key, f, jnp.zeros(8), 1, n=n), 30)

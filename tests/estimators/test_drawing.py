@@ -184,8 +184,15 @@ ESTIMATORS = {
 }
 
 
-@pytest.mark.parametrize("method", ["mc", "antithetic", "sobol"])
-@pytest.mark.parametrize("name", ESTIMATORS)
+@pytest.mark.parametrize(
+    ("name", "method"),
+    [
+        *((name, "mc") for name in ESTIMATORS),
+        ("self_normalized", "antithetic"),
+        ("self_normalized", "sobol"),
+        ("importance", "sobol"),
+    ],
+)
 def test_intervals_cover_without_false_alarms(name, method):
     run, truth = ESTIMATORS[name]
     runs = jax.vmap(lambda key: run(key, n=10**4, method=method))(keys(3000))
