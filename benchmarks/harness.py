@@ -5,14 +5,12 @@ import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 MISSING: set[str] = set()
-_SECONDS_A_ROW = 1.0
-_SECONDS_A_TURN = 0.05
 
 
 def optional(module: str) -> Any:
@@ -51,8 +49,19 @@ class Case:
     to_differentiate: Callable[[jax.Array, Any], Any] | None = None  # If not `ours`.
 
 
+Maker = Callable[[int, Any], Case]
+"""From n and a dtype to a case."""
+
+
+class Row(NamedTuple):
+    make: Maker
+    target: float = 1  # The ratio wanted in float32 on the CPU.
+    largest: int = 10**8  # The n at which memory or patience ends; 1 if the size is fixed.
+    slow_in_jax: bool = False  # Whether plain JAX takes so long that it is timed on a small n.
+
+
 def scaled(data: Any, t: Any) -> Any:
-    """Under `jit`, data that depends on the parameter, so that XLA cannot work on it in advance."""
+    """Data that depends on the parameter, unless the call is direct."""
     return data if isinstance(t, float) else data * t
 
 
@@ -66,8 +75,11 @@ def to_host(result: Any) -> Any:
 
 
 def race(
-    contenders: dict[str, Callable[[], Any]], check: Callable[[Any], bool] | None = None
+    contenders: dict[str, Callable[[], Any]],
+    check: Callable[[Any], bool] | None = None,
+    seconds: float = 1.0,
 ) -> dict[str, Timing]:
+    """Take turns for about `seconds`, or for as long as the fewest laps need."""
     first, repeats = {}, {}
     for name, call in contenders.items():
         first[name], _, result = _time(call, 1)
@@ -75,13 +87,13 @@ def race(
             raise AssertionError(f"{name} gave a wrong answer")
         del result
         warm = first[name] if first[name] > 20 else _time(call, 1)[0]
-        repeats[name] = (max(1, int(_SECONDS_A_TURN / warm)), warm)
+        repeats[name] = (max(1, int(seconds / 20 / warm)), warm)
     lap = sum(count * warm for count, warm in repeats.values())
     laps: dict[str, list[tuple[float, float]]] = {name: [] for name in contenders}
-    for turn in range(int(np.clip(_SECONDS_A_ROW / lap, 5, 25))):
+    for turn in range(int(np.clip(seconds / lap, 5, 25))):
         for name, call in contenders.items():
             count, warm = repeats[name]
-            if turn == 0 or warm < 0.5 or (turn < 3 and warm < 5):
+            if turn == 0 or warm < seconds / 2 or (turn < 3 and warm < 2 * seconds):
                 laps[name].append(_time(call, count)[:2])
     timings = {}
     for name, times in laps.items():
@@ -101,9 +113,17 @@ def _time(call: Callable[[], Any], count: int) -> tuple[float, float, Any]:
 
 def has_mean(mean: float, spread: float) -> Callable[[Any], bool]:
     """A check that draws average to `mean` within 6 standard errors."""
-    return lambda x: (
-        abs(x.mean(dtype=float) - mean) <= 6 * spread / np.sqrt(x.size) + 1e-6 * abs(mean)
-    )
+
+    def check(x: np.ndarray) -> bool:
+        error = spread / np.sqrt(x.size)
+        return bool(abs(x.mean(dtype=float) - mean) <= 6 * error + 1e-6 * abs(mean))
+
+    return check
+
+
+def starts_with(truth: np.ndarray, tolerance: float = 2e-4) -> Callable[[Any], bool]:
+    """A check of the first elements of a result."""
+    return lambda x: np.allclose(x.ravel()[: truth.size], truth.ravel(), tolerance, tolerance)
 
 
 def has_value(truth: Any) -> Callable[[Any], bool]:

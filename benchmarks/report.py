@@ -45,7 +45,6 @@ def throughput_line(result: dict[str, Any]) -> list[str]:
         others,
         f"{own['first_call']:.1f}",
         f"{own['cores']:.1f}",
-        number(result["megabytes"]),
     ]
 
 
@@ -64,7 +63,7 @@ def throughput(results: list[dict[str, Any]]) -> str:
             ([name, *(_brief(own.get(name)) for own in settings.values())] for name in names),
         )
     header = "row|jaxmc, ns|fastest peer, ns|ratio|target|JAX Philox, ns|others, ns"
-    header += "|first call, s|cores|MB"
+    header += "|first call, s|cores"
     return "\n\n".join(
         f"{dtype}, n = {n:,}, {interface}:\n\n{table(header, map(throughput_line, own.values()))}"
         for (dtype, n, interface), own in settings.items()

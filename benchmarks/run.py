@@ -40,6 +40,7 @@ def arguments() -> argparse.Namespace:
     )
     add("--dtype", nargs="+", choices=["float32", "float64"], default=["float32"])
     add("--interface", nargs="+", choices=throughput.INTERFACES, default=["direct"])
+    add("--seconds", type=float, default=1.0, help="about how long to time each row")
     add("--json", type=Path, help="write every figure here")
     add("--markdown", type=Path, help="write the tables here")
     return parser.parse_args()
@@ -63,7 +64,7 @@ def main() -> None:
             options.dtype, options.n, options.interface, chosen(throughput.ROWS)
         ):
             with jax.enable_x64(dtype == "float64"):
-                if result := throughput.measure(name, n, dtype, interface):
+                if result := throughput.measure(name, n, dtype, interface, options.seconds):
                     results["throughput"].append(result)
                     print(
                         dtype,

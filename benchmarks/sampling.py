@@ -11,19 +11,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax, random
-from scipy import special, stats
+from scipy import stats
 from scipy.stats import sampling
 
 import jaxmc as mc
-from benchmarks.harness import Case, has_mean, optional, scaled
+from benchmarks.harness import Case, Maker, Row, has_mean, optional, scaled
 from benchmarks.hosts import array_peers, on_cpu
 
-Row = Callable[[int, Any], Case]
 
 
 def _family(
     family: str, mean: float, spread: float, *parameters: float, varied: bool = False
-) -> Row:
+) -> Maker:
     """A standard family. With `varied`, each draw's first parameter is scaled by ½ to 1½."""
 
     def row(n: int, dtype: Any) -> Case:
@@ -63,6 +62,15 @@ def _family(
         )
 
     return row
+
+
+def uniform(n: int, dtype: Any) -> Case:
+    return Case(
+        lambda key, t: mc.Uniform(0, t).sample(key, n),
+        has_mean(0.5, 0.3),
+        lambda key, t: random.uniform(key, (n,)) * t,
+        array_peers(lambda _, rng: lambda: rng.random(n, dtype=dtype), dtype),
+    )
 
 
 def exponential(n: int, dtype: Any) -> Case:
@@ -113,7 +121,7 @@ def rejection(n: int, dtype: Any) -> Case:
         return mc.rejection_sample(key, target, mc.Normal(0, 1), n=n, log_m=log_m).samples
 
     loop = (
-        {"JAX while loop": lambda key, _: jax.vmap(one)(random.split(key, n))} if n <= 10**7 else {}
+        {"JAX while loop": lambda key, _: jax.vmap(one)(random.split(key, n))} if n <= 4 * 10**6 else {}
     )
     return Case(
         ours,
@@ -125,11 +133,11 @@ def rejection(n: int, dtype: Any) -> Case:
     )
 
 
-def _quartic(a: Any) -> Any:
+def quartic(a: Any) -> Any:
     return mc.from_log_density(lambda x: -(x**2) / 2 - a * x**4, -np.inf, np.inf)
 
 
-def _scipy_table(a: float, **options: float) -> Any:
+def scipy_table(a: float, **options: float) -> Any:
     density = SimpleNamespace(pdf=lambda x: math.exp(-x * x / 2 - a * x**4))
     return sampling.NumericalInversePolynomial(
         density, random_state=np.random.default_rng(0), **options
@@ -137,20 +145,20 @@ def _scipy_table(a: float, **options: float) -> Any:
 
 
 def table(n: int, dtype: Any) -> Case:
-    ours, theirs = _quartic(0.5), _scipy_table(0.5)
+    ours, theirs = quartic(0.5), scipy_table(0.5)
     return Case(
         lambda key, _: ours.sample(key, n),
         lambda x: has_mean(0.365957321, 0.5)(x * x),
         peers={"SciPy": lambda: theirs.rvs(n)},
-        to_differentiate=lambda key, t: _quartic(t / 2).sample(key, n),
+        to_differentiate=lambda key, t: quartic(t / 2).sample(key, n),
     )
 
 
 def table_set_up(n: int, dtype: Any) -> Case:
     return Case(
-        lambda key, t: _quartic(t / 2).sample(key, 1),
+        lambda key, t: quartic(t / 2).sample(key, 1),
         lambda x: abs(x).max() < 3,
-        peers={"SciPy": lambda: _scipy_table(0.5).rvs(1)},
+        peers={"SciPy": lambda: scipy_table(0.5).rvs(1)},
         units=1,
     )
 
@@ -158,12 +166,13 @@ def table_set_up(n: int, dtype: Any) -> Case:
 def many_tables(n: int, dtype: Any) -> Case:
     """1,000 densities and 1,000 draws from each, set-up included."""
     strengths = np.linspace(0.1, 2, 1000)
-    many = jax.vmap(lambda key, a: _quartic(a).sample(key, 1000))
+    many = jax.vmap(lambda key, a: quartic(a).sample(key, 1000))
     return Case(
         lambda key, t: many(random.split(key, 1000), t * strengths),
         lambda x: has_mean(1, 2.5)(x**2 + 4 * strengths[:, None] * x**4),  # Stein's identity
-        peers={"SciPy": lambda: np.stack([_scipy_table(a).rvs(1000) for a in strengths.tolist()])},
+        peers={"SciPy": lambda: np.stack([scipy_table(a).rvs(1000) for a in strengths.tolist()])},
         units=10**6,
+        differentiable=False,
     )
 
 
@@ -171,12 +180,12 @@ def many_tables_loose(n: int, dtype: Any) -> Case:
     """The same, with SciPy's tolerance loosened from its default, 1e-10, to that of float32."""
     case, strengths = many_tables(n, dtype), np.linspace(0.1, 2, 1000).tolist()
     case.peers = {
-        "SciPy": lambda: np.stack([_scipy_table(a, u_resolution=1e-6).rvs(1000) for a in strengths])
+        "SciPy": lambda: np.stack([scipy_table(a, u_resolution=1e-6).rvs(1000) for a in strengths])
     }
     return case
 
 
-def _categorical(classes: int) -> Row:
+def _categorical(classes: int) -> Maker:
     def row(n: int, dtype: Any) -> Case:
         probs = np.random.default_rng(0).dirichlet(np.ones(classes))
         ours, on_device = mc.Categorical(probs), jnp.asarray(probs)
@@ -213,7 +222,7 @@ def resampling(n: int, dtype: Any) -> Case:
     )
 
 
-def _with_tfp(case: Case, call: Callable[[Any, jax.Array, Any], Any]) -> Case:
+def with_tfp(case: Case, call: Callable[[Any, jax.Array, Any], Any]) -> Case:
     if tfp := optional("tensorflow_probability.substrates.jax"):
         case.jax_peers["TFP"] = functools.partial(call, tfp.distributions)
     return case
@@ -227,7 +236,7 @@ def student(n: int, dtype: Any) -> Case:
         lambda key, t: random.t(key, 5 * t, (n,)),
         {"NumPy": lambda: rng.standard_t(5, n)},
     )
-    return _with_tfp(
+    return with_tfp(
         case, lambda tfd, key, t: tfd.StudentT(jnp.asarray(5 * t, dtype), 0, 1).sample(n, key)
     )
 
@@ -241,29 +250,7 @@ def dirichlet(n: int, dtype: Any) -> Case:
         lambda key, t: random.dirichlet(key, t * a, (n // 8,)),
         {"NumPy": lambda: rng.dirichlet(a, n // 8)},
     )
-    return _with_tfp(case, lambda tfd, key, t: tfd.Dirichlet(t * a).sample(n // 8, key))
-
-
-def _quantile(name: str, by_scipy: Callable[..., Any], mean: float, *parameters: float) -> Row:
-    def row(n: int, dtype: Any) -> Case:
-        n = min(n, 10**5)
-        u = np.random.default_rng(0).permutation((np.arange(n) + 0.5) / n).astype(dtype)
-        levels, (first, *rest) = jnp.asarray(u), parameters
-        case = Case(
-            lambda _, t: getattr(mc, name)(first * t, *rest).quantile(levels),
-            has_mean(mean, 0.1),
-            peers={"SciPy": lambda: by_scipy(*map(np.dtype(dtype).type, parameters), u)},
-            units=n,
-        )
-        extras = {"Gamma": [1], "Beta": rest, "StudentT": [0, 1]}[name]
-        return _with_tfp(
-            case,
-            lambda tfd, _, t: getattr(tfd, name)(jnp.asarray(first * t, dtype), *extras).quantile(
-                levels
-            ),
-        )
-
-    return row
+    return with_tfp(case, lambda tfd, key, t: tfd.Dirichlet(t * a).sample(n // 8, key))
 
 
 def sobol(n: int, dtype: Any) -> Case:
@@ -279,40 +266,40 @@ def sobol(n: int, dtype: Any) -> Case:
     )
 
 
-# Each row with its target ratio in float32 on the CPU.
-ROWS: dict[str, tuple[Row, float]] = {
-    "exponential": (exponential, 2),
-    "normal": (normal, 3),
-    "rejection": (rejection, 2),
-    "gamma": (_family("gamma", 2.5, 1.6, 2.5), 2),
-    "beta": (_family("beta", 2.5 / 8.5, 0.15, 2.5, 6), 2),
-    "poisson": (_family("poisson", 30, 5.5, 30), 3),
-    "binomial": (_family("binomial", 30, 4.6, 100, 0.3), 3),
-    "gamma, varied": (_family("gamma", 2.5, 1.6, 2.5, varied=True), 1.3),
-    "beta, varied": (
-        _family("beta", 1 - 2.4 * np.log(9.75 / 7.25), 0.15, 2.5, 6, varied=True),
-        1.3,
+def _slow(make: Maker, target: float) -> Row:
+    return Row(make, target, slow_in_jax=True)
+
+
+ROWS = {
+    "uniform": Row(uniform),
+    "exponential": Row(exponential, 2),
+    "normal": Row(normal, 3),
+    "rejection": Row(rejection, 2),
+    "gamma": _slow(_family("gamma", 2.5, 1.6, 2.5), 2),
+    "beta": _slow(_family("beta", 2.5 / 8.5, 0.15, 2.5, 6), 2),
+    "poisson": _slow(_family("poisson", 30, 5.5, 30), 3),
+    "binomial": _slow(_family("binomial", 30, 4.6, 100, 0.3), 3),
+    "gamma, varied": _slow(_family("gamma", 2.5, 1.6, 2.5, varied=True), 1.3),
+    "beta, varied": _slow(
+        _family("beta", 1 - 2.4 * np.log(9.75 / 7.25), 0.15, 2.5, 6, varied=True), 1.3
     ),
-    "poisson, varied": (_family("poisson", 30, 5.5, 30, varied=True), 1.3),
-    "binomial, varied": (_family("binomial", 30, 4.6, 100, 0.3, varied=True), 1.3),
-    "truncated normal": (truncated_normal, 1),
+    "poisson, varied": _slow(_family("poisson", 30, 5.5, 30, varied=True), 1.3),
+    "binomial, varied": _slow(_family("binomial", 30, 4.6, 100, 0.3, varied=True), 1.3),
+    "truncated normal": Row(truncated_normal),
 }
 if on_cpu():
     ROWS |= {
-        "poisson, rate 3": (_family("poisson", 3, 1.8, 3), 1),
-        "gamma, shape 0.3": (_family("gamma", 0.3, 0.6, 0.3), 1),
-        "student t": (student, 2),
-        "dirichlet": (dirichlet, 2),
-        "gamma quantile": (_quantile("Gamma", special.gammaincinv, 2.5, 2.5), 2),
-        "beta quantile": (_quantile("Beta", special.betaincinv, 2.5 / 8.5, 2.5, 6), 2),
-        "student t quantile": (_quantile("StudentT", special.stdtrit, 0, 4.5), 2),
-        "table": (table, 4),
-        "table set-up": (table_set_up, 1),
-        "1,000 tables": (many_tables, 20),
-        "1,000 tables, SciPy at 1e-6": (many_tables_loose, 1),
-        "categorical, 10": (_categorical(10), 1),
-        "categorical, 10⁴": (_categorical(10**4), 3),
-        "categorical, 10⁶": (_categorical(10**6), 1),
-        "resample": (resampling, 1),
-        "sobol": (sobol, 2),
+        "poisson, rate 3": _slow(_family("poisson", 3, 1.8, 3), 1),
+        "gamma, shape 0.3": _slow(_family("gamma", 0.3, 0.6, 0.3), 1),
+        "student t": _slow(student, 2),
+        "dirichlet": _slow(dirichlet, 2),
+        "table": Row(table, 4),
+        "table set-up": Row(table_set_up, 1, largest=1),
+        "1,000 tables": Row(many_tables, 20, largest=1),
+        "1,000 tables, SciPy at 1e-6": Row(many_tables_loose, 1, largest=1),
+        "categorical, 10": Row(_categorical(10)),
+        "categorical, 10⁴": Row(_categorical(10**4), 3),
+        "categorical, 10⁶": Row(_categorical(10**6)),
+        "resample": Row(resampling, largest=10**7),
+        "sobol": Row(sobol, 2),
     }

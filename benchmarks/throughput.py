@@ -1,5 +1,6 @@
 """Time for each draw, through each interface."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from dataclasses import asdict
@@ -8,62 +9,56 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from benchmarks import estimating, sampling
-from benchmarks.harness import Case, race
+from benchmarks import adapting, arrays, composites, densities, estimating, models, sampling
+from benchmarks.harness import Case, Timing, race
 from benchmarks.hosts import on_cpu
 
 ROWS = sampling.ROWS | estimating.ROWS
+if on_cpu():
+    ROWS |= composites.ROWS | densities.ROWS | models.ROWS | arrays.ROWS | adapting.ROWS
 INTERFACES = ("direct", "jit", "vmap", "grad")
-LANES = 16
-_SLOW_IN_PLAIN_JAX = ("gamma", "beta", "poisson", "binomial", "student", "dirichlet")
-_FIXED_SIZE = ("table set-up", "1,000 tables")
+_MOST_FOR_PEERS = 10**7  # On the CPU. Beyond it they only get slower.
+_MOST_FOR_SLOW_JAX = 10**5
 
 
-def measure(name: str, n: int, dtype: str, interface: str) -> dict[str, Any] | None:
+def measure(name: str, n: int, dtype: str, interface: str, seconds: float) -> dict[str, Any] | None:
     """One line of results, or None if the row has no such interface."""
-    make, target = ROWS[name]
-    lanes = LANES if interface == "vmap" else 1
-    case = make(n, dtype)
-    if (interface == "grad" and not case.differentiable) or (
-        lanes > 1 and name.startswith(_FIXED_SIZE)
-    ):
-        return None
-    contenders = {
-        "jaxmc": _through(
-            interface,
-            case.to_differentiate if interface == "grad" and case.to_differentiate else case.ours,
-        )
-    }
-    compiled = "jit" if interface == "direct" else interface
-    if interface != "grad":
-        contenders |= {peer: _repeated(call, lanes) for peer, call in case.peers.items()}
-    # jax.random takes microseconds for each of these draws, so it is timed on fewer.
-    slow = on_cpu() and name.startswith(_SLOW_IN_PLAIN_JAX) and n > 10**5
-    timings = race(contenders | ({} if slow else _in_jax(case, compiled)), _check(case, interface))
-    units = dict.fromkeys(timings, (case.units or n) * lanes)
-    if slow:
-        small = make(10**5, dtype)
-        timings |= race(_in_jax(small, compiled), _check(small, interface))
-        units = dict.fromkeys(timings, (small.units or 10**5) * lanes) | units
-    nanoseconds = {peer: timing.seconds / units[peer] * 1e9 for peer, timing in timings.items()}
+    row = ROWS[name]
+    lanes = 1 if interface != "vmap" else 64 if n < 10**5 and row.largest > 1 else 4
+    own = max(1, min(n, row.largest // lanes))
+    others = min(own, _MOST_FOR_PEERS // lanes) if on_cpu() else own
+    in_jax = min(own, _MOST_FOR_SLOW_JAX) if on_cpu() and row.slow_in_jax else others
+
+    timings: dict[str, Timing] = {}
+    nanoseconds: dict[str, float] = {}
+    for size in sorted({own, others, in_jax}, reverse=True):
+        case, contenders = row.make(size, dtype), {}
+        if interface == "grad" and not case.differentiable:
+            return None
+        if size == own:
+            ours = case.to_differentiate if interface == "grad" else None
+            contenders["jaxmc"] = through(interface, ours or case.ours, lanes)
+        if size == in_jax:
+            contenders |= _in_jax(case, "jit" if interface == "direct" else interface, lanes)
+        hosts = case.peers if size == others and interface != "grad" else {}
+        if contenders | hosts:
+            for peer, timing in race(contenders | hosts, _check(case, interface), seconds).items():
+                units = (case.units or size) * (1 if peer in hosts else lanes)
+                timings[peer], nanoseconds[peer] = timing, timing.seconds / units * 1e9
     apart = {"jaxmc", *case.aside, *(["JAX Philox"] if on_cpu() else [])}
     fastest = min(nanoseconds.keys() - apart, key=nanoseconds.__getitem__, default=None)
-    program = (
-        jax.jit(case.ours).lower(jax.random.key(0), 1.0).compile().memory_analysis()
-        if interface == "jit"
-        else None
-    )
     return {
         "row": name,
         "n": n,
+        "n_run": own,
         "dtype": dtype,
         "interface": interface,
+        "jax": jax.__version__,
         "ns": nanoseconds,
         "timings": {peer: asdict(timing) for peer, timing in timings.items()},
         "fastest": fastest,
         "ratio": fastest and nanoseconds[fastest] / nanoseconds["jaxmc"],
-        "target": (target if dtype == "float32" else min(target, 1.5)) if on_cpu() else 2,
-        "megabytes": program and (program.temp_size_in_bytes + program.output_size_in_bytes) / 1e6,
+        "target": (row.target if dtype == "float32" else min(row.target, 1.5)) if on_cpu() else 2,
     }
 
 
@@ -74,43 +69,43 @@ def copy_bandwidth() -> float:
     return 2 * source.nbytes / race({"copy": lambda: copy(source)})["copy"].seconds
 
 
-def _in_jax(case: Case, interface: str) -> dict[str, Callable[[], Any]]:
-    peers = {peer: _through(interface, fn) for peer, fn in (case.jax_peers | case.aside).items()}
+def _in_jax(case: Case, interface: str, lanes: int) -> dict[str, Callable[[], Any]]:
+    functions = case.jax_peers | case.aside | ({"jax.random": case.plain} if case.plain else {})
+    peers = {peer: through(interface, fn, lanes) for peer, fn in functions.items()}
     if case.plain:
-        peers["jax.random"] = _through(interface, case.plain)
-        try:
-            peers["JAX Philox"] = _through(interface, case.plain, "philox4x32")
-            jax.eval_shape(peers["JAX Philox"])
-        except NotImplementedError:  # jax.random.poisson takes threefry keys only.
-            del peers["JAX Philox"]
+        with contextlib.suppress(NotImplementedError):  # jax.random.poisson wants threefry keys.
+            peers["JAX Philox"] = through(interface, case.plain, lanes, "philox4x32")
     return peers
 
 
-def _through(
-    interface: str, fn: Callable[[jax.Array, Any], Any], impl: str | None = None
+def through(
+    interface: str, fn: Callable[[jax.Array, Any], Any], lanes: int, impl: str | None = None
 ) -> Callable[[], Any]:
     key = jax.random.key(0, impl=impl)
     if interface == "direct":
         return lambda: fn(key, 1.0)
     if interface == "jit":
-        return functools.partial(jax.jit(fn), key, jnp.asarray(1.0))
+        return _compiled(fn, key, jnp.asarray(1.0))
     if interface == "vmap":
-        return functools.partial(
-            jax.jit(jax.vmap(fn)), jax.random.split(key, LANES), jnp.ones(LANES)
-        )
+        return _compiled(jax.vmap(fn), jax.random.split(key, lanes), jnp.ones(lanes))
 
     def first_mean(key: jax.Array, t: Any) -> tuple[jax.Array, Any]:
         result = fn(key, t)
         return jax.tree.leaves(result)[0].mean(), result
 
-    return functools.partial(
-        jax.jit(jax.grad(first_mean, argnums=1, has_aux=True)), key, jnp.asarray(1.0)
-    )
+    return _compiled(jax.grad(first_mean, argnums=1, has_aux=True), key, jnp.asarray(1.0))
+
+
+def _compiled(fn: Callable[..., Any], *args: Any) -> Callable[[], Any]:
+    """`fn` under `jit`, with its data as arguments, so that XLA cannot work on them in advance."""
+    closed, output = jax.make_jaxpr(fn, return_shape=True)(*args)
+
+    def run(data: list[jax.Array], *args: Any) -> Any:
+        leaves = jax.core.eval_jaxpr(closed.jaxpr, data, *args)
+        return jax.tree.unflatten(jax.tree.structure(output), leaves)
+
+    return functools.partial(jax.jit(run), jax.device_put(list(closed.consts)), *args)
 
 
 def _check(case: Case, interface: str) -> Callable[[Any], bool]:
     return (lambda result: case.check(result[1])) if interface == "grad" else case.check
-
-
-def _repeated(call: Callable[[], Any], times: int) -> Callable[[], Any]:
-    return lambda: [call() for _ in range(times)][-1]
