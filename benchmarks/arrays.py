@@ -22,7 +22,8 @@ def _on_data(
         lambda _, t: ours(*fixed, scaled(last, t)),
         check,
         peers={"NumPy": lambda: work(np, *data)},
-        jax_peers={"JAX": lambda _, t: work(jnp, *fixed, last * t)},
+        jax_peers={"JAX": lambda _, t: work(jnp, *fixed, scaled(last, t))},
+        scales_data=True,
         units=data[0].size,
     )
 
@@ -124,7 +125,7 @@ def combine(n: int, dtype: Any) -> Case:
 
     return Case(
         lambda _, t: mc.combine(runs).interval(0.95 * t),
-        lambda ends: np.all((0.48 < ends[0]) & (ends[0] < ends[1]) & (ends[1] < 0.52)),
+        lambda ends: np.all((ends[0] > 0.48) & (ends[0] < ends[1]) & (ends[1] < 0.52)),
         peers={"SciPy": theirs},
         units=1,
     )

@@ -10,7 +10,7 @@ from scipy import special, stats
 from scipy.stats import sampling
 
 import jaxmc as mc
-from benchmarks.harness import Case, Maker, Row, has_mean, has_value, optional
+from benchmarks.harness import Case, Maker, Row, has_mean, has_value, optional, starts_with
 from benchmarks.sampling import rejection, with_tfp
 
 
@@ -96,7 +96,7 @@ def from_uniform(n: int, dtype: Any) -> Case:
     given = jnp.asarray(u)
     return Case(
         lambda _, t: mc.Normal(0, t).from_uniform(given),
-        has_mean(0, 1),
+        starts_with(special.ndtri(u[:50])),
         peers={"SciPy": lambda: special.ndtri(u)},
         jax_peers={"jax.scipy": lambda _, t: t * jax.scipy.special.ndtri(given)},
     )

@@ -62,8 +62,12 @@ FAMILIES: dict[str, Callable[[], Family]] = {
     "uniform": lambda: Family(
         lambda t: mc.Uniform(0, 2 * t), stats.uniform(0, 2), in_jax.uniform, lambda t: (0, 2 * t)
     ),
-    "exponential": lambda: Family(mc.Exponential, stats.expon(), in_jax.expon, lambda t: (0, 1 / t)),
-    "normal": lambda: Family(lambda t: mc.Normal(0, t), stats.norm(), in_jax.norm, lambda t: (0, t)),
+    "exponential": lambda: Family(
+        mc.Exponential, stats.expon(), in_jax.expon, lambda t: (0, 1 / t)
+    ),
+    "normal": lambda: Family(
+        lambda t: mc.Normal(0, t), stats.norm(), in_jax.norm, lambda t: (0, t)
+    ),
     "gamma": lambda: Family(
         lambda t: mc.Gamma(2.5 * t), stats.gamma(2.5), in_jax.gamma, lambda t: (2.5 * t,)
     ),
@@ -77,7 +81,10 @@ FAMILIES: dict[str, Callable[[], Family]] = {
         lambda t: mc.Poisson(17 * t), stats.poisson(17), in_jax.poisson, lambda t: (17 * t,)
     ),
     "binomial": lambda: Family(
-        lambda t: mc.Binomial(60, 0.4 * t), stats.binom(60, 0.4), in_jax.binom, lambda t: (60, 0.4 * t)
+        lambda t: mc.Binomial(60, 0.4 * t),
+        stats.binom(60, 0.4),
+        in_jax.binom,
+        lambda t: (60, 0.4 * t),
     ),
     "categorical": lambda: Family(
         lambda t: mc.Categorical(_PROBS * t), stats.rv_discrete(values=(np.arange(100), _PROBS))
@@ -123,7 +130,9 @@ _UFUNCS: dict[tuple[str, str], Callable[[Any], Any]] = {
 
 
 def _member(of: Any, method: str) -> Any:
-    return next((getattr(of, name) for name in _NAMES.get(method, [method]) if hasattr(of, name)), None)
+    return next(
+        (getattr(of, name) for name in _NAMES.get(method, [method]) if hasattr(of, name)), None
+    )
 
 
 def _repeated(points: np.ndarray, count: int, dtype: Any) -> np.ndarray:
@@ -139,9 +148,14 @@ def _evaluation(name: str, method: str) -> Maker:
         dim = getattr(family.scipy, "dim", 1)
         count, levels = max(n // dim, _CHECKED), method in ("quantile", "isf")
         few = min(count, _DISTINCT // dim + _CHECKED)
-        points = rng.uniform(1e-6, 1 - 1e-6, few) if levels else family.scipy.rvs(few, random_state=rng)
+        points = (
+            rng.uniform(1e-6, 1 - 1e-6, few) if levels else family.scipy.rvs(few, random_state=rng)
+        )
         x = _repeated(points, count, dtype)
-        given, by_scipy = jnp.asarray(x), _UFUNCS.get((name, method)) or _member(family.scipy, method)
+        given, by_scipy = (
+            jnp.asarray(x),
+            _UFUNCS.get((name, method)) or _member(family.scipy, method),
+        )
         case = Case(
             lambda _, t: getattr(family.ours(t), method)(given),
             starts_with(by_scipy(x[:_CHECKED])),
@@ -153,7 +167,8 @@ def _evaluation(name: str, method: str) -> Maker:
             case.jax_peers["jax.scipy"] = lambda _, t: by_jax(given, *family.arguments(t))
         if name in _TFP and method != "log_prob":
             with_tfp(
-                case, lambda tfd, _, t: getattr(_TFP[name](tfd, jnp.asarray(t, dtype)), method)(given)
+                case,
+                lambda tfd, _, t: getattr(_TFP[name](tfd, jnp.asarray(t, dtype)), method)(given),
             )
         return case
 
@@ -171,7 +186,9 @@ def dirichlet_density(n: int, dtype: Any) -> Case:
         lambda _, t: mc.Dirichlet(t * alpha).log_prob(given),
         starts_with(textbook(np, special.gammaln, x[:_CHECKED], _ALPHA)),
         peers={"NumPy": lambda: textbook(np, special.gammaln, x, alpha)},
-        jax_peers={"jax.scipy": lambda _, t: textbook(jnp, jax.scipy.special.gammaln, given, t * alpha)},
+        jax_peers={
+            "jax.scipy": lambda _, t: textbook(jnp, jax.scipy.special.gammaln, given, t * alpha)
+        },
     )
 
 
@@ -202,7 +219,10 @@ ROWS = {
         for name in FAMILIES
     },
     "dirichlet log_prob": Row(dirichlet_density),
-    **{f"{name} cdf": Row(_evaluation(name, "cdf")) for name in ("exponential", "normal", "mixture")},
+    **{
+        f"{name} cdf": Row(_evaluation(name, "cdf"))
+        for name in ("exponential", "normal", "mixture")
+    },
     "normal sf": Row(_evaluation("normal", "sf")),
     **{
         f"{name} cdf": Row(_evaluation(name, "cdf"), largest=_ITERATED, slow_in_jax=True)

@@ -46,6 +46,7 @@ class Case:
     aside: dict[str, Callable[[jax.Array, Any], Any]] = field(default_factory=dict)
     units: int | None = None  # What the time is divided by, if not n.
     differentiable: bool = True
+    scales_data: bool = False  # Whether the parameter is there only for `vmap` and `grad`.
     to_differentiate: Callable[[jax.Array, Any], Any] | None = None  # If not `ours`.
 
 
@@ -61,7 +62,7 @@ class Row(NamedTuple):
 
 
 def scaled(data: Any, t: Any) -> Any:
-    """Data that depends on the parameter, unless the call is direct."""
+    """Data that depends on the parameter, if that is traced."""
     return data if isinstance(t, float) else data * t
 
 

@@ -84,7 +84,9 @@ def tolerance(n: int, dtype: Any) -> Case:
     """A tolerance that takes about n draws, which the peers are told."""
     atol = 0.1608 / n**0.5
     case = on_draws(
-        lambda key, t: pair(mc.integrate(key, lambda x: _bump(jnp, x, t), 0, 1, n=4 * n, atol=atol)),
+        lambda key, t: pair(
+            mc.integrate(key, lambda x: _bump(jnp, x, t), 0, 1, n=4 * n, atol=atol)
+        ),
         lambda xp, x, t: textbook(_bump(xp, x, t)),
         *("uniform", (n,), dtype, np.pi / 4),
     )

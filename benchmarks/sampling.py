@@ -19,7 +19,6 @@ from benchmarks.harness import Case, Maker, Row, has_mean, optional, scaled
 from benchmarks.hosts import array_peers, on_cpu
 
 
-
 def _family(
     family: str, mean: float, spread: float, *parameters: float, varied: bool = False
 ) -> Maker:
@@ -121,7 +120,9 @@ def rejection(n: int, dtype: Any) -> Case:
         return mc.rejection_sample(key, target, mc.Normal(0, 1), n=n, log_m=log_m).samples
 
     loop = (
-        {"JAX while loop": lambda key, _: jax.vmap(one)(random.split(key, n))} if n <= 4 * 10**6 else {}
+        {"JAX while loop": lambda key, _: jax.vmap(one)(random.split(key, n))}
+        if n <= 4 * 10**6
+        else {}
     )
     return Case(
         ours,
@@ -211,10 +212,11 @@ def truncated_normal(n: int, dtype: Any) -> Case:
 
 def resampling(n: int, dtype: Any) -> Case:
     logs = jnp.asarray(np.random.default_rng(0).normal(size=n))
+    truth = jax.nn.softmax(logs) @ logs
     blackjax = optional("blackjax.smc.resampling")
     return Case(
         lambda key, t: mc.resample(key, scaled(logs, t), n=n),
-        lambda index: has_mean(1, 4)(np.asarray(logs)[index]),
+        lambda index: abs(np.asarray(logs)[index].mean() - truth) < 6 / n**0.5,
         jax_peers={"BlackJAX": lambda key, t: blackjax.systematic(key, jax.nn.softmax(t * logs), n)}
         if blackjax
         else {},

@@ -35,11 +35,13 @@ def measure(name: str, n: int, dtype: str, interface: str, seconds: float) -> di
         case, contenders = row.make(size, dtype), {}
         if interface == "grad" and not case.differentiable:
             return None
+        jitted = "jit of data" if case.scales_data else "jit"
+        way = jitted if interface == "jit" else interface
         if size == own:
             ours = case.to_differentiate if interface == "grad" else None
-            contenders["jaxmc"] = through(interface, ours or case.ours, lanes)
+            contenders["jaxmc"] = through(way, ours or case.ours, lanes)
         if size == in_jax:
-            contenders |= _in_jax(case, "jit" if interface == "direct" else interface, lanes)
+            contenders |= _in_jax(case, jitted if way == "direct" else way, lanes)
         hosts = case.peers if size == others and interface != "grad" else {}
         if contenders | hosts:
             for peer, timing in race(contenders | hosts, _check(case, interface), seconds).items():
@@ -71,7 +73,11 @@ def copy_bandwidth() -> float:
 
 def _in_jax(case: Case, interface: str, lanes: int) -> dict[str, Callable[[], Any]]:
     functions = case.jax_peers | case.aside | ({"jax.random": case.plain} if case.plain else {})
-    peers = {peer: through(interface, fn, lanes) for peer, fn in functions.items()}
+    peers = {}
+    for peer, fn in functions.items():
+        # jax.scipy's betainc has no derivative in its parameters.
+        with contextlib.suppress(*([ValueError] if interface == "grad" else [])):
+            peers[peer] = through(interface, fn, lanes)
     if case.plain:
         with contextlib.suppress(NotImplementedError):  # jax.random.poisson wants threefry keys.
             peers["JAX Philox"] = through(interface, case.plain, lanes, "philox4x32")
@@ -86,6 +92,8 @@ def through(
         return lambda: fn(key, 1.0)
     if interface == "jit":
         return _compiled(fn, key, jnp.asarray(1.0))
+    if interface == "jit of data":
+        return _compiled(lambda key: fn(key, 1.0), key)
     if interface == "vmap":
         return _compiled(jax.vmap(fn), jax.random.split(key, lanes), jnp.ones(lanes))
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.scipy.linalg import solve_triangular
 
-from jaxmc.adaptive.tempering import DEFENCE, blend, floored, pick, shares
+from jaxmc.adaptive.tempering import blend, defended, floored, pick, shares
 from jaxmc.core.arguments import Array, as_tree
 from jaxmc.core.fusion import stored
 from jaxmc.core.layout import flatten, unflatten
@@ -41,10 +41,6 @@ class Clusters(Native):
     @property
     def _dtype(self) -> Any:
         return self.locs.dtype
-
-    @property
-    def _all_weights(self) -> Array:
-        return jnp.append((1 - DEFENCE) * self.weights, DEFENCE)
 
     def _component_logs(self, rows: Array) -> Array:
         """The log of each component's weight times its density: (K + 1, draws)."""
@@ -85,7 +81,7 @@ class ShiftedNormals(Clusters):
         return jnp.pad(self.locs, ((0, 1), (0, 0))), jnp.append(self.scales, 1)
 
     def _transform(self, tails: Array) -> Array:
-        (locs, scales), k = self._with_standard(), pick(self._all_weights, tails[:, -1])
+        (locs, scales), k = self._with_standard(), pick(defended(self.weights), tails[:, -1])
         z = stored(lambda: normal.quantile(tails))[:, :-1]
         return stored(lambda: take(locs, k) + take(scales, k)[:, None] * z)
 
@@ -98,7 +94,7 @@ class ShiftedNormals(Clusters):
 
     def _component_logs(self, rows: Array) -> Array:
         locs, scales = self._with_standard()
-        heights = jnp.log(self._all_weights) - self._dim * (jnp.log(scales) + LOG_TWO_PI / 2)
+        heights = jnp.log(defended(self.weights)) - self._dim * (jnp.log(scales) + LOG_TWO_PI / 2)
         return stored(
             lambda: heights[:, None] - self._squares(locs, rows) / (2 * scales**2)[:, None]
         )
@@ -157,7 +153,7 @@ class StudentMixture(Clusters):
 
     def rows(self, tails: Array) -> Array:
         (locs, trils), dim = self._with_broad(), self._dim
-        k = pick(self._all_weights, tails[:, -1])
+        k = pick(defended(self.weights), tails[:, -1])
         half_chi = -sum(log_above(tails[:, dim + j]) for j in range(_DF // 2))
         z = stored(lambda: normal.quantile(tails[:, :dim]) * jnp.sqrt(_DF / 2 / half_chi)[:, None])
         moved = _matmul(z, trils.reshape(-1, dim).T).reshape(-1, dim)
@@ -175,7 +171,7 @@ class StudentMixture(Clusters):
         )
         volumes = jnp.log(jnp.diagonal(trils, axis1=1, axis2=2)).sum(axis=1)
         peak = student_log_peak(jnp.asarray(_DF, self._dtype), self._dim)
-        return z, jnp.log(self._all_weights) + peak - volumes
+        return z, jnp.log(defended(self.weights)) + peak - volumes
 
     def _logs_of(self, squares: Array, heights: Array) -> Array:
         return stored(lambda: heights[:, None] - (_DF + self._dim) / 2 * jnp.log1p(squares / _DF))

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxmc.adaptive.tempering import DEFENCE, blend, floored, pick, shares
+from jaxmc.adaptive.tempering import DEFENCE, blend, defended, floored, pick, shares
 from jaxmc.core.arguments import Array
 from jaxmc.core.fusion import stored
 from jaxmc.core.packing import take
@@ -59,10 +59,6 @@ class Grid(Native):
     def _pathless(self, asserted: bool) -> Self:
         return jax.tree.map(lambda _: True, self)._replace(box=self.box._pathless(asserted))
 
-    @property
-    def _all_weights(self) -> Array:
-        return jnp.append((1 - DEFENCE) * self.weights, DEFENCE)
-
     def _place(self, signed: Array) -> Array:
         """Points of the unit cube."""
         (_, axes, bins), widths = self.masses.shape, jnp.diff(self.edges)
@@ -71,7 +67,7 @@ class Grid(Native):
         axis = jnp.arange(axes, dtype=jnp.int32)
         u = stored(lambda: tails.to_unit(signed[:, :-1]))
         row = stored(
-            lambda: (pick(self._all_weights, signed[:, -1])[:, None] * axes + axis) * bins
+            lambda: (pick(defended(self.weights), signed[:, -1])[:, None] * axes + axis) * bins
         ).ravel()
         u = u.ravel()
         cell = last_index(lambda index: take(starts, row + index) <= u, bins, u.shape)
@@ -107,7 +103,7 @@ class Grid(Native):
         """The log of each fitted component's weight times its density in the unit cube."""
         heights = jnp.log(self.masses / jnp.diff(self.edges)).reshape(len(self.masses), -1)
         gathered = stored(lambda: [take(table, cells.ravel()) for table in heights])
-        parts = list(zip(gathered, jnp.log(self._all_weights[:-1]), strict=True))
+        parts = list(zip(gathered, jnp.log(defended(self.weights)[:-1]), strict=True))
         sums = stored(lambda: [over_rows(jnp.add, g.reshape(cells.shape)) + w for g, w in parts])
         return stored(lambda: jnp.stack(sums))
 

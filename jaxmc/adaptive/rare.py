@@ -6,7 +6,6 @@ from typing import Any, NamedTuple, Unpack
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.scipy.special import ndtr
 
 from jaxmc.adaptive.clusters import ShiftedNormals
 from jaxmc.adaptive.tempering import finite, temper
@@ -87,14 +86,9 @@ def rare_event(
     return result._replace(_count=result._count + Count(0, (size, used)))
 
 
-def _points_of(dist: Native, z: Array) -> Any:
-    size = jnp.maximum(ndtr(-abs(z)), jnp.finfo(z.dtype).tiny)
-    return dist._transform(jnp.where(z > 0, -size, size))
-
-
 @compiled()
 def _point_of(dist: Native, z: Array) -> Any:
-    return jax.tree.map(lambda leaf: leaf[0], smooth(_points_of)(dist, z[None]))
+    return jax.tree.map(lambda leaf: leaf[0], smooth(dist._from_normal)(z[None]))
 
 
 @compiled()
@@ -102,7 +96,7 @@ def _log_target(dist: Native | None, z: Array) -> Array:
     standard = normal.log_pdf(z).sum()
     if dist is None:
         return standard
-    own = dist._log_density(smooth(_points_of)(lax.stop_gradient(dist), z[None]))[0]
+    own = dist._log_density(smooth(lax.stop_gradient(dist)._from_normal)(z[None]))[0]
     return standard + jnp.where(jnp.isfinite(own), own - lax.stop_gradient(own), 0)
 
 
@@ -124,7 +118,7 @@ def _fit(
     ones = jnp.ones(count, dtype)
 
     def margins(z: Array) -> Array:
-        return stored(lambda: jax.vmap(limit)(_points_of(dist, z)).astype(dtype))
+        return stored(lambda: jax.vmap(limit)(dist._from_normal(z)).astype(dtype))
 
     def advance(last: _Round) -> _Round:
         z = last.model._draw(stream.fold(1).fold(last.number), size)

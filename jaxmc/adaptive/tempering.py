@@ -6,9 +6,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxmc.core.arguments import Array
+from jaxmc.core.derivatives import usable
 from jaxmc.core.fusion import stored
 from jaxmc.core.special.elementary import log
 from jaxmc.core.sums import over_rows
+from jaxmc.points.tails import to_unit
 
 _LEAST_POWER = 1e-12
 DEFENCE = 0.05
@@ -49,9 +51,14 @@ def temper(
     return weigh(base + power * logs)[0], power
 
 
+def defended(weights: Array) -> Array:
+    """The weights of the fitted components, and last that of the broad one."""
+    return jnp.append((1 - DEFENCE) * weights, DEFENCE)
+
+
 def pick(weights: Array, tail: Array) -> Array:
     """The component that each signed tail chooses."""
-    u = jnp.where(tail < 0, tail + 1, tail)
+    u = to_unit(tail)
     return sum((u > edge for edge in jnp.cumsum(weights)[:-1]), jnp.zeros(u.shape, jnp.int32))
 
 
@@ -67,7 +74,7 @@ def shares(logs: Array, weights: Array) -> tuple[Array, Array, Array]:
     parts = stored(lambda: weights * jnp.exp(logs - blend(logs)))
     parts = jnp.where(weights > 0, parts, 0)
     totals = parts.sum(axis=1)
-    parts = stored(lambda: parts / jnp.where(totals > 0, totals, 1)[:, None])
+    parts = stored(lambda: parts / usable(totals)[:, None])
     return parts, totals, effective(parts.sum(axis=1), (parts * parts).sum(axis=1))
 
 

@@ -100,7 +100,13 @@ def as_parameters(dtype: Any = None, /, **named: Any) -> list[Array]:
     """Like `as_floats`, for values that are kept and must broadcast together."""
     arrays = as_floats(dtype, **named)
     common_shape(**{name: x.shape for name, x in zip(named, arrays, strict=True)})
-    return [x if isinstance(x, jax.Array) else jax.device_put(x.copy()) for x in arrays]
+    return [x if isinstance(x, jax.Array) else _kept(x.copy()) for x in arrays]
+
+
+def _kept(array: np.ndarray) -> Any:
+    """A scalar stays on the host, since moving it takes longer than a small call does."""
+    array.flags.writeable = False
+    return jax.device_put(array) if array.ndim else array
 
 
 def as_scalar(name: str, value: Any, dtype: Any = None) -> Array:

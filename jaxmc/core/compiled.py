@@ -61,6 +61,13 @@ def batch_elements() -> int:
     return 2**20 if jax.default_backend() == "cpu" else 2**24
 
 
+def lanes_at_once(lanes: int, lane_elements: int) -> int | None:
+    """The `batch_size` of a `lax.map` whose steps fill one batch."""
+    fitting = min(lanes, batch_elements() // lane_elements)
+    # A divisor leaves no remainder, which would be compiled a second time.
+    return next((size for size in range(fitting, 1, -1) if lanes % size == 0), None)
+
+
 def lanes_in_turn(fn: Callable[..., T], lane_elements: int) -> Callable[..., T]:
     """`fn`, which under `vmap` runs only as many lanes at once as fill one batch.
 
@@ -79,11 +86,8 @@ def lanes_in_turn(fn: Callable[..., T], lane_elements: int) -> Callable[..., T]:
             mixed = [next(own) if flag else x for x, flag in zip(leaves, flags, strict=True)]
             return fn(*jax.tree.unflatten(structure, mixed))
 
-        fitting = max(1, min(lanes, batch_elements() // lane_elements))
-        # A divisor leaves no remainder, which would be compiled a second time.
-        together = next(size for size in range(fitting, 0, -1) if lanes % size == 0)
         varying = [x for x, flag in zip(leaves, flags, strict=True) if flag]
-        out = lax.map(lane, varying, batch_size=together if together > 1 else None)
+        out = lax.map(lane, varying, batch_size=lanes_at_once(lanes, lane_elements))
         return out, jax.tree.map(lambda _: True, out)
 
     return mapped

@@ -26,8 +26,16 @@ def moving_leaves(tangents: Any) -> frozenset[int]:
 
 def tangent_of(fn: Callable[[T], Any], primals: T, tangents: T) -> Any:
     """The tangent of `fn(primals)`, with no work for leaves whose tangent is a symbolic zero."""
+    of_moving, values, directions = only_moving(fn, primals, tangents)
+    return jax.jvp(of_moving, (values,), (directions,))[1]
+
+
+def only_moving(
+    fn: Callable[[T], Any], primals: T, tangents: T
+) -> tuple[Callable[[list[Array]], Any], list[Array], list[Array]]:
+    """`fn` as a function of the leaves that move; those leaves; and their tangents."""
     leaves, structure = jax.tree.flatten(primals)
-    moving = sorted(moving_leaves(tangents))
+    moving, directions = sorted(moving_leaves(tangents)), jax.tree.leaves(tangents)
 
     def of_moving(values: list[Array]) -> Any:
         changed = dict(zip(moving, values, strict=True))
@@ -35,8 +43,7 @@ def tangent_of(fn: Callable[[T], Any], primals: T, tangents: T) -> Any:
             jax.tree.unflatten(structure, [changed.get(i, leaf) for i, leaf in enumerate(leaves)])
         )
 
-    directions = jax.tree.leaves(tangents)
-    return jax.jvp(of_moving, ([leaves[i] for i in moving],), ([directions[i] for i in moving],))[1]
+    return of_moving, [leaves[i] for i in moving], [directions[i] for i in moving]
 
 
 def still(tree: T) -> T:
@@ -132,6 +139,11 @@ def poison(tree: T, valid: Array) -> T:
         return leaf if leaf.dtype == bool else jnp.where(valid, leaf, -1).astype(leaf.dtype)
 
     return jax.tree.map(spoil, tree)
+
+
+def usable(size: Array) -> Array:
+    """A size to divide by, which is 1 in place of 0."""
+    return jnp.where(size > 0, size, 1)
 
 
 def safe_sqrt(x: Array) -> Array:

@@ -11,7 +11,7 @@ from jaxmc.core import printing
 from jaxmc.core import status as faults
 from jaxmc.core.arguments import Array, as_scalar
 from jaxmc.core.compiled import compiled, is_traced, lenient
-from jaxmc.core.derivatives import poison, safe_sqrt
+from jaxmc.core.derivatives import poison, safe_sqrt, usable
 from jaxmc.core.layout import flatten, unflatten
 from jaxmc.core.node import Node
 from jaxmc.core.special.inverse import student_distance
@@ -196,7 +196,7 @@ def split_covariance(cov: Array, keep: bool = True) -> tuple[Array, Array | None
         return spread, jnp.ones((1, 1), cov.dtype)
     if cov.ndim == 1 or not keep:
         return spread, None
-    inverse = jnp.where(spread > 0, 1 / jnp.where(spread > 0, spread, 1), 0)
+    inverse = jnp.where(spread > 0, 1 / usable(spread), 0)
     return spread, jnp.where(jnp.eye(len(cov), dtype=bool), 1, cov * inverse * inverse[:, None])
 
 

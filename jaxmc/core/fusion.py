@@ -12,10 +12,8 @@ T = TypeVar("T")
 
 
 def when(needed: jax.Array, fn: Callable[[], T]) -> T:
-    """`fn()` if `needed`, else zeros of its shape without the work."""
-    traced_once = jax.jit(lambda: fn())
-    zeros = functools.partial(jax.tree.map, jnp.zeros_like, jax.eval_shape(traced_once))
-    return lax.cond(needed, traced_once, zeros)
+    """`fn()` if `needed`, under `vmap` in any lane; else zeros of its shape without the work."""
+    return _or_zeros(_in_any_lane(needed), fn)
 
 
 def stored(fn: Callable[[], T]) -> T:
@@ -25,9 +23,24 @@ def stored(fn: Callable[[], T]) -> T:
     elementwise chain is fused into a reshape, a gather or a sum. It does not fuse across a
     conditional. Other backends see a constant condition and drop it.
     """
-    return when(opaque(jnp.bool_(True)), fn)
+    return _or_zeros(opaque(jnp.bool_(True)), fn)
 
 
 def opaque(constant: jax.Array) -> jax.Array:
     """A constant whose value only the CPU's compiler does not know."""
     return lax.platform_dependent(constant, cpu=lax.optimization_barrier, default=lambda x: x)
+
+
+def _or_zeros(condition: jax.Array, fn: Callable[[], T]) -> T:
+    traced_once = jax.jit(lambda: fn())
+    zeros = functools.partial(jax.tree.map, jnp.zeros_like, jax.eval_shape(traced_once))
+    return lax.cond(condition, traced_once, zeros)
+
+
+@jax.custom_batching.custom_vmap
+def _in_any_lane(condition: jax.Array) -> jax.Array:
+    """With a condition for each lane, `vmap` would always run both branches."""
+    return condition
+
+
+_in_any_lane.def_vmap(lambda _, __, conditions: (_in_any_lane(conditions.any()), False))

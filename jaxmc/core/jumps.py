@@ -60,6 +60,15 @@ def smooth(fn: F) -> F:
     return cast(F, marked)
 
 
+def transparent(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Mark a function whose custom derivative is in effect that of its own operations."""
+
+    def jaxmc_transparent(*args: Any) -> Any:
+        return fn(*args)
+
+    return jaxmc_transparent
+
+
 class Break(NamedTuple):
     """A jump or a kink, with the parameter leaves (and `DRAW`) that move it."""
 
@@ -114,7 +123,7 @@ def _step(eqn: Any, inputs: list[Marks]) -> list[Marks]:
     vouched = _vouched(eqn, bodies)
     if vouched in ("kinked", "stepped"):
         return [_broken(marks, eqn, is_jump=vouched == "stepped")] * count
-    if vouched or name.startswith("custom_"):
+    if vouched or (name.startswith("custom_") and not any(map(_is_transparent, bodies))):
         return [marks] * count
     if bodies:
         return _enter(eqn, bodies, inputs)
@@ -219,6 +228,10 @@ def _broken(marks: Marks, eqn: Any, is_jump: bool) -> Marks:
             operation += f" at {os.path.basename(frame.file_name)}:{frame.line_num}"
             break
     return marks | {Break(is_jump, operation, _movers(marks))}
+
+
+def _is_transparent(body: Jaxpr) -> bool:
+    return body.debug_info.func_name == "jaxmc_transparent"
 
 
 def _frames(eqn: Any) -> list[Any]:

@@ -66,6 +66,13 @@ class Program(Node):
     def takes_numbers(self) -> bool:
         return not any(jnp.issubdtype(x.dtype, jax.dtypes.prng_key) for x in self.inputs)
 
+    @property
+    def reverse_only(self) -> bool:
+        """Whether it has a `custom_vjp`, which forward mode cannot pass."""
+        equations = self.code.jaxpr.eqns
+        nested = (inner for eqn in equations for inner in _nested_equations(eqn))
+        return any("custom_vjp" in eqn.primitive.name for eqn in (*equations, *nested))
+
     def widest(self) -> int:
         """The most elements in any array that one call makes from its arguments."""
         jaxpr = self.code.jaxpr
@@ -81,6 +88,11 @@ class Program(Node):
                 shapes += [v.aval.shape for v in inner if v.aval.shape[::-1] not in shared]
                 widest = max(widest, *map(math.prod, shapes), 1)
         return widest
+
+
+def programs_in(tree: Any) -> list[Program]:
+    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Program))
+    return [node for node in nodes if isinstance(node, Program)]
 
 
 class _Code:

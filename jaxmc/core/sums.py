@@ -13,24 +13,50 @@ from jaxmc.core.arguments import Array
 from jaxmc.core.derivatives import is_moving, still, with_rule
 from jaxmc.core.fusion import stored
 
+_FEW = 16  # The longest reduction that the compiler unrolls.
 
-def sum_together(summands: Callable[..., Any], arrays: tuple[Any, ...], groups: int) -> Any:
-    """The sums by group, along the last axis, of each of the arrays that `summands` makes.
 
-    One reduction with many operands is the only loop in which the CPU computes several results. It
-    vectorises if it runs over a few rows, so that comes first and leaves little to add.
+def sum_together(summands: Callable[..., Any], arrays: tuple[Any, ...], groups: int = 1) -> Any:
+    """The sums over the draws, as (outputs, groups), of each of the arrays that `summands` makes.
+
+    The arrays broadcast to a table (see `to_table`), and `summands` works element by element.
+
+    One reduction with several operands is the only loop in which the CPU computes several results.
+    It vectorises if it runs over a few rows, so that comes first and leaves little to add.
     """
-    size = max(jnp.shape(x)[-1:] for x in arrays)
-    if not size:
-        return summands(*arrays)
-    rows = next(count for count in range(16, 0, -1) if size[0] // groups % count == 0)
+    shape = jnp.broadcast_shapes((1, 1), *map(jnp.shape, arrays))
+    if shape[1] == 1:
+        return jax.tree.map(jnp.atleast_2d, summands(*arrays))
+    rows = next(count for count in range(_FEW, 0, -1) if shape[1] // groups % count == 0)
+    wide = len(shape) == 3
+
+    def fold(x: Any) -> Any:
+        if jnp.ndim(x) <= wide:
+            return x
+        if wide:
+            return x.reshape(groups, -1, rows, x.shape[-1])
+        return x.reshape(*x.shape[:-1], *((groups, rows, -1) if x.shape[-1] > 1 else (1, 1, 1)))
 
     def partial_sums() -> Any:
-        folded = (x.reshape(*x.shape[:-1], groups, rows, -1) if jnp.ndim(x) else x for x in arrays)
-        parts, structure = jax.tree.flatten(summands(*folded))
+        parts, structure = jax.tree.flatten(summands(*map(fold, arrays)))
         return jax.tree.unflatten(structure, _add_rows(parts) if parts else [])
 
-    return jax.tree.map(lambda part: part.sum(axis=-1), stored(partial_sums))
+    def finish(part: Array) -> Array:
+        return part.sum(axis=1).T if wide else jnp.atleast_2d(part.sum(axis=-1))
+
+    return jax.tree.map(finish, stored(partial_sums))
+
+
+def extremes(x: Array, axis: int) -> tuple[Array, Array]:
+    """The largest and the least along an axis, in one loop if it is short."""
+    if x.shape[axis] > _FEW:
+        return x.max(axis), x.min(axis)
+    starts = tuple(np.array([-np.inf, np.inf], x.dtype))
+    return stored(
+        lambda: lax.reduce(
+            (x, x), starts, lambda a, b: (lax.max(a[0], b[0]), lax.min(a[1], b[1])), (axis,)
+        )
+    )
 
 
 def _add_rows_together(parts: list[Array]) -> list[Array]:
@@ -39,13 +65,22 @@ def _add_rows_together(parts: list[Array]) -> list[Array]:
 
 
 def _add_rows_apart(sums: list[Array], _: Any, tangents: Any) -> list[Any]:
+    def add(rows: Array) -> Array:
+        # As a sum this would take the work before it along into a slow library call.
+        return jnp.matmul(jnp.ones(rows.shape[-2], rows.dtype), rows, precision="highest")
+
     pairs = zip(sums, tangents[0], strict=True)
-    return [
-        tangent.sum(axis=-2) if is_moving(tangent) else still(total) for total, tangent in pairs
-    ]
+    return [add(tangent) if is_moving(tangent) else still(total) for total, tangent in pairs]
 
 
 _add_rows = with_rule(_add_rows_together, _add_rows_apart)
+
+
+def along_rows(x: Array) -> Array:
+    """The sum over the last axis. For a short one a product is several times faster."""
+    if x.shape[-1] > _FEW:
+        return x.sum(axis=-1)
+    return jnp.matmul(x, jnp.ones(x.shape[-1], x.dtype), precision="highest")
 
 
 def over_rows(combine: Any, rows: Array) -> Array:

@@ -11,8 +11,10 @@ from typing import NamedTuple
 import jax.numpy as jnp
 
 from jaxmc.core.arguments import Array
+from jaxmc.core.derivatives import usable
 from jaxmc.core.fusion import stored
 from jaxmc.core.special.elementary import log
+from jaxmc.core.sums import sum_together
 
 FEWEST_HITS = 10
 INFINITE_VARIANCE = 0.5
@@ -24,7 +26,6 @@ class Tail(NamedTuple):
     """For each output."""
 
     shape: Array
-    hits: Array  # The sum of squares over the largest square: for an indicator, its count.
     heavy: Array
     sparse: Array
 
@@ -34,7 +35,12 @@ def tail_size(n: int) -> int:
     return int(min(n / 5, 3 * math.sqrt(n), 600))
 
 
-def assess(deviations: Array, spread: Array, n: int, noise: Array) -> Tail:
+def hits_of(spread: Array, peak: Array) -> Array:
+    """The sum of squares over the largest square: for an indicator, its count."""
+    return jnp.where(peak > 0, spread / usable(peak), 0) ** 2
+
+
+def assess(deviations: Array, spread: Array, noise: Array, n: int, outputs: int) -> Tail:
     """Judge each row of lane deviations, given the root of its sum of squares and its rounding."""
     rows, lanes = deviations.shape
     wanted = min(tail_size(n), lanes // 5)
@@ -44,28 +50,24 @@ def assess(deviations: Array, spread: Array, n: int, noise: Array) -> Tail:
     grouped = deviations[:, : lanes - lanes % groups].reshape(rows, -1, groups)
     threshold = jnp.maximum(grouped.max(axis=1).min(axis=1), peak * 1e-12)
 
-    def scores() -> tuple[Array, Array, Array]:
-        above = deviations > threshold[:, None]
-        excess = log(jnp.where(above, deviations / threshold[:, None], 1))
-        return (
-            above.astype(peak.dtype),
-            excess,
-            (deviations > peak[:, None] / 32).astype(peak.dtype),
-        )
+    def scores(excess: Array, deviations: Array, large: Array) -> list[Array]:
+        counted = ((excess > 0).astype(peak.dtype), (deviations > large).astype(peak.dtype))
+        return [*counted, excess, excess * excess]
 
-    above, excess, large = stored(scores)
-    count, carriers = above.sum(axis=1), large.sum(axis=1)
-    hill = excess.sum(axis=1) / jnp.maximum(count, 1)
-    square = (excess * excess).sum(axis=1) / jnp.maximum(count, 1)
+    limit = threshold[:, None]
+    excess = stored(lambda: log(jnp.where(deviations > limit, deviations / limit, 1)))
+    totals = sum_together(scores, (excess, deviations, peak[:, None] / 32))
+    count, carriers, hill, square = (total[:, 0] for total in totals)
+    hill, square = hill / jnp.maximum(count, 1), square / jnp.maximum(count, 1)
     # The moment estimator of Dekkers, Einmahl and de Haan (1989) knows bounded tails; Hill's is
     # steadier and errs only upward. The smaller raises the fewest false alarms.
     moment = hill + 1 - 0.5 * square / jnp.maximum(square - hill * hill, 1e-12)
     varies = peak > noise
     shape = jnp.where(varies & (count >= 5), jnp.clip(jnp.minimum(moment, hill), -1), -1)
-    hits = jnp.where(peak > 0, spread / jnp.where(peak > 0, peak, 1), 0) ** 2
+    hits = hits_of(spread, peak)
     # Among many outputs some look heavy by chance.
-    margin = max(0, math.sqrt(2 * math.log(rows)) - 1.5) / jnp.sqrt(jnp.maximum(count, 1))
+    margin = max(0, math.sqrt(2 * math.log(outputs)) - 1.5) / jnp.sqrt(jnp.maximum(count, 1))
     heavy = (shape > INFINITE_VARIANCE + margin) & (hits < _WELL_SHARED) & (wanted >= FEWEST_HITS)
     sparse = (carriers < FEWEST_HITS) & (lanes >= 100)
     sparse |= (count < FEWEST_HITS) & (peak > 4 * threshold) & (wanted >= FEWEST_HITS)
-    return Tail(shape, hits, heavy, varies & sparse & (hits < FEWEST_HITS))
+    return Tail(shape, heavy, varies & sparse & (hits < FEWEST_HITS))

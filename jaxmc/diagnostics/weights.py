@@ -10,8 +10,9 @@ from jax.typing import ArrayLike
 
 from jaxmc.core.arguments import Array, as_floats, as_tree, draws_in
 from jaxmc.core.compiled import compiled
-from jaxmc.core.derivatives import poison
+from jaxmc.core.derivatives import poison, tangent_of, with_rule
 from jaxmc.core.fusion import stored
+from jaxmc.core.jumps import transparent
 from jaxmc.core.layout import spec_of
 from jaxmc.core.status import Status, first_fault, flag, has_result, report
 from jaxmc.distributions.base import Native
@@ -47,9 +48,16 @@ def log_ratio(target: Native, proposal: Native, points: Any) -> Array:
 
 @compiled()
 def _log_weights(target: Native, proposal: Native, samples: Any) -> tuple[Array, Array]:
-    alive = log_ratio(*lax.stop_gradient((target, proposal, samples))) != -jnp.inf
-    densities, samples = away_from_zero((target, proposal), samples, alive)
-    logs = jnp.where(alive, log_ratio(*densities, samples), -jnp.inf)
+    def rule(logs: Array, primals: Any, tangents: Any) -> Array:
+        alive = logs != -jnp.inf
+
+        def safely(given: Any) -> Array:
+            densities, points = away_from_zero(given[:2], given[2], alive)
+            return jnp.where(alive, log_ratio(*densities, points), -jnp.inf)
+
+        return tangent_of(safely, primals, tangents)
+
+    logs = with_rule(transparent(log_ratio), rule)(target, proposal, samples)
     status = first_fault(target._status(), proposal._status())
     return poison(logs, has_result(status)), status
 

@@ -24,13 +24,16 @@ from jaxmc.core.arguments import (
     float_dtype,
     require_room,
 )
+from jaxmc.core.columns import by_columns
 from jaxmc.core.compiled import batch_elements, compiled, is_traced
 from jaxmc.core.derivatives import poison
 from jaxmc.core.fusion import stored
 from jaxmc.core.jumps import smooth
 from jaxmc.core.node import Node
 from jaxmc.core.printing import parameter_text
+from jaxmc.core.special import normal
 from jaxmc.core.status import MonteCarloError, Status, explain, flag, union
+from jaxmc.core.sums import along_rows
 from jaxmc.points import tails
 from jaxmc.points.stream import Stream
 
@@ -160,6 +163,11 @@ class Native(Distribution):
         """Points from signed tails of shape (n, uniform_dim)."""
         raise NotImplementedError
 
+    def _from_normal(self, z: Array) -> Any:
+        """Points from standard normals of shape (n, uniform_dim)."""
+        size = jnp.maximum(normal.cdf(-abs(z)), jnp.finfo(z.dtype).tiny)
+        return self._transform(jnp.where(z > 0, -size, size))
+
     def _draw(self, stream: Stream, n: int) -> Any:
         return self._transform(stream.tails((n, self.uniform_dim), self._dtype))
 
@@ -251,7 +259,7 @@ def in_batches(n: int, width: int, make: Callable[[Any, Any, int], Any]) -> Any:
 def sum_over_point(log_probs: Array) -> Array:
     if log_probs.ndim == 1:
         return log_probs
-    return log_probs.sum(axis=tuple(range(1, log_probs.ndim)))
+    return along_rows(log_probs.reshape(len(log_probs), math.prod(log_probs.shape[1:])))
 
 
 def unflatten_leading(points: Any, shape: Shape) -> Any:
@@ -272,8 +280,12 @@ def over_points(fn: Any, x: Any, point: Any) -> Any:
 @compiled("method")
 def evaluate(dist: Native, method: str, *args: Any) -> tuple[Any, Array]:
     """A private method's result, NaN for an invalid distribution, and the status."""
+
+    def result(dist: Native, valid: Array, *args: Any) -> Any:
+        return poison(getattr(dist, method)(*args), valid)
+
     status = _status(dist)
-    return poison(getattr(dist, method)(*args), status == 0), status
+    return by_columns(result, elements(args))(dist, status == 0, *args), status
 
 
 @compiled()

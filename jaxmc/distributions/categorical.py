@@ -10,13 +10,17 @@ from jax.typing import ArrayLike
 from jaxmc.core.arguments import Array, Shape, as_floats
 from jaxmc.core.compiled import compiled
 from jaxmc.core.derivatives import poison
+from jaxmc.core.fusion import stored
 from jaxmc.core.packing import take
+from jaxmc.core.special.elementary import log_above
 from jaxmc.distributions import alias
 from jaxmc.distributions.elementary import on_support
 from jaxmc.distributions.univariate import Univariate, as_integer
 from jaxmc.points.stream import Stream
 
 MOST_CLASSES = 2**27
+_FEW_DRAWS = 4
+_MOST_RACING = 2**16
 
 
 class Categorical(Univariate):
@@ -83,6 +87,12 @@ class Categorical(Univariate):
         return jnp.log(jnp.where(upper, above, self._pick(lax.cumsum(self.probs, last), x)))
 
     def _draw(self, stream: Stream, n: int) -> Array:
+        classes = self.probs.shape[-1]
+        if n <= _FEW_DRAWS and classes <= _MOST_RACING:
+            # The first of independent exponential clocks to ring. Under jit no table is built.
+            clocks = log_above(stream.tails((n, *self.probs.shape), self.probs.dtype))
+            scores = stored(lambda: lax.stop_gradient(self.probs) / -clocks)
+            return lax.argmax(scores, scores.ndim - 1, jnp.int32)
         return alias.draw(lax.stop_gradient(self._table), stream, (n, *self._shape))
 
 

@@ -89,6 +89,13 @@ class Exponential(Univariate):
     def _log_tail(self, x: Array, upper: Any) -> Array:
         return jnp.where(upper, -self.rate * x, log1mexp(-self.rate * x))
 
+    @smooth
+    def _probability(self, x: Array, upper: bool) -> Array:
+        fall = jnp.where(
+            x == jnp.inf, -jnp.inf, -self.rate * jnp.where((x < 0) | (x == jnp.inf), 0, x)
+        )
+        return jnp.exp(fall) if upper else 0 - jnp.expm1(fall)
+
     def _quantile(self, tail: Array) -> Array:
         return log_above(tail) * (-1 / self.rate)
 
@@ -125,8 +132,17 @@ class Normal(Univariate):
     def _log_tail(self, x: Array, upper: Any) -> Array:
         return normal.log_cdf(jnp.where(upper, self.loc - x, x - self.loc) / self.scale)
 
+    @smooth
+    def _probability(self, x: Array, upper: bool) -> Array:
+        # An infinite x stays out of the arithmetic, where it would make derivatives NaN.
+        z = jnp.where(jnp.isinf(x), x, (jnp.where(jnp.isinf(x), 0, x) - self.loc) / self.scale)
+        return normal.cdf(-z if upper else z)
+
     def _quantile(self, tail: Array) -> Array:
         return self.loc + self.scale * normal.quantile(tail)
+
+    def _from_normal(self, z: Array) -> Array:
+        return self.loc + self.scale * z.reshape(len(z), *self._shape)
 
     def _invert(self, log_tail: Array, upper: Array) -> Array:
         return self.loc + jnp.where(upper, -self.scale, self.scale) * normal.lower_quantile(

@@ -10,8 +10,9 @@ from jax.typing import ArrayLike
 from jaxmc.core.arguments import Array, as_parameters
 from jaxmc.core.jumps import smooth
 from jaxmc.core.special import incomplete, stirling
-from jaxmc.core.special.elementary import log, log1pmx, log_ratio
+from jaxmc.core.special.elementary import log, log1pmx, log_quotient, log_ratio
 from jaxmc.core.special.inverse import beta_quantile
+from jaxmc.core.sums import along_rows
 from jaxmc.distributions.base import Native
 from jaxmc.distributions.elementary import on_support, strictly_between
 from jaxmc.distributions.gamma_draws import gamma_parts
@@ -45,14 +46,19 @@ class Gamma(Univariate):
     def _valid(self) -> Array:
         return positive(self.concentration, self.rate)
 
+    @property
+    def _width(self) -> int:
+        return 2 * super()._width  # Rejection holds more arrays than inversion does.
+
     def _bounds(self) -> tuple[Any, Any]:
         return 0.0, jnp.inf
 
     def _log_prob(self, x: Array) -> Array:
         a, rate, inside = self.concentration, self.rate, (x > 0) & (x < jnp.inf)
         inner = jnp.where(inside, x, 1)
-        peak = stirling.gamma_peak(a, stirling.error(a))
-        log_prob = peak + a * log1pmx((rate * inner - a) / a, self._z(inner)) - log(inner)
+        peak, mean = stirling.gamma_peak(a, stirling.error(a)), a / rate
+        z = log_quotient(inner, mean)
+        log_prob = peak - log(mean) + (a * log1pmx((rate * inner - a) * (1 / a), z) - z)
         return on_support(
             x, (x < 0) | (x == jnp.inf), jnp.where(inside, log_prob, _at_zero(a, rate))
         )
@@ -100,6 +106,10 @@ class Beta(Univariate):
     def _valid(self) -> Array:
         return positive(self.a, self.b)
 
+    @property
+    def _width(self) -> int:
+        return 2 * super()._width
+
     def _bounds(self) -> tuple[Any, Any]:
         return 0.0, 1.0
 
@@ -107,9 +117,10 @@ class Beta(Univariate):
         a, b, inside = self.a, self.b, (x > 0) & (x < 1)
         p = jnp.where(inside, x, 0.5)
         gap, total = a * (1 - p) - b * p, a + b
-        falls = a * log1pmx(-gap / a, log_ratio(-gap / a, p, a / total))
-        falls += stirling.fall(b, gap, total * (1 - p) / b)
-        log_prob = stirling.beta_peak(a, b, stirling.beta_error(a, b)) + falls - log(p * (1 - p))
+        left, right = log_quotient(p, a / total), log((1 - p) * (total / b))
+        falls = a * log1pmx(gap * (-1 / a), left) + b * log1pmx(gap * (1 / b), right)
+        peak = stirling.beta_peak(a, b, stirling.beta_error(a, b))
+        log_prob = peak - log(a / total * (b / total)) + (falls - left - right)
         at_end = _at_zero(jnp.where(x > 0, b, a), jnp.where(x > 0, a, b))
         return on_support(x, (x < 0) | (x > 1), jnp.where(inside, log_prob, at_end))
 
@@ -167,9 +178,10 @@ class Dirichlet(Native):
         # Independent gammas with rate `total`, conditioned on their sum being 1.
         parts = Gamma._unchecked(concentration=a, rate=total)._log_prob(x)
         whole = stirling.gamma_peak(total, stirling.error(total))[..., 0]
-        log_prob = parts.sum(axis=-1) - whole
-        off = smooth(lambda: abs(x.sum(axis=-1) - 1) > 1e-4)()
-        return on_support(x.sum(axis=-1), off, log_prob)
+        length = along_rows(x)
+        return on_support(
+            length, smooth(lambda: abs(length - 1) > 1e-4)(), along_rows(parts) - whole
+        )
 
     def _transform(self, tails: Array) -> Array:
         a = self.concentration

@@ -118,8 +118,20 @@ class Mixture(Univariate):
         return self._choose(tails[:, 0], draws)
 
     def _draw(self, stream: Stream, n: int) -> Any:
+        tail = stream.fold(0).tails((n,), self._dtype)
+        if self._is_one_family():
+            # Choose the parameters instead, and draw once.
+            def spread(parameter: Array) -> Array:
+                return jnp.broadcast_to(parameter, (n, *self._shape))
+
+            own = self._choose(tail, jax.tree.map(spread, self.components))
+            return own._draw(stream.fold(1), 1)[0]
         draws = [c._draw(stream.fold(k + 1), n) for k, c in enumerate(self.components)]
-        return self._choose(stream.fold(0).tails((n,), self._dtype), draws)
+        return self._choose(tail, draws)
+
+    def _is_one_family(self) -> bool:
+        kinds = {(type(c), c._dtype) for c in self.components}
+        return len(kinds) == 1 and getattr(self.components[0], "_is_parametric", False)
 
     def _draw_all(self, stream: Stream, n: int, valid: Array) -> Any:
         return refuse(super()._draw_all(stream, n, valid), self.weights, _NO_PATH)
@@ -165,6 +177,12 @@ class Mixture(Univariate):
         )
         used = self.weights > 0
         return jnp.where(used, lows, jnp.inf).min(), jnp.where(used, highs, -jnp.inf).max()
+
+    def _probability(self, x: Array, upper: bool) -> Array:
+        parts: list[Any] = self.components
+        probs = normalise(self.weights, in_logs=False)[0]
+        total = sum(p * c._probability(x, upper) for p, c in zip(probs, parts, strict=True))
+        return total / sum(probs)  # Which is exactly 1 at the end of the support.
 
     def _log_tail(self, x: Array, upper: Any) -> Array:
         return jnp.minimum(self._blend(lambda c: c._log_tail_anywhere(x, upper)), 0)

@@ -17,8 +17,10 @@ from jaxmc.core.special.elementary import LOG_TWO_PI, log
 from jaxmc.core.special.inverse import beta_quantile, student_log_peak
 from jaxmc.distributions.base import Native
 from jaxmc.distributions.gamma_draws import gamma_parts
-from jaxmc.distributions.univariate import positive
+from jaxmc.distributions.univariate import everywhere, positive
 from jaxmc.points.stream import Stream
+
+_SOLVED = 128  # In fewer dimensions a product with the inverse is faster than solving.
 
 
 class _Elliptical(Native):
@@ -56,8 +58,9 @@ class _Elliptical(Native):
         return jnp.matmul(lower, lower.mT, precision="highest")
 
     def _valid(self) -> Array:
-        finite = jnp.isfinite(self.loc).all() & jnp.isfinite(self.scale_tril).all()
-        return finite & positive(jnp.diagonal(self.scale_tril, axis1=-2, axis2=-1))
+        # A fault anywhere in a Cholesky factor reaches its diagonal.
+        diagonal = jnp.diagonal(self.scale_tril, axis1=-2, axis2=-1)
+        return jnp.isfinite(self.loc).all() & positive(diagonal)
 
     def _aligned(self) -> Self:
         # L = U S Vᵀ, so L V = U S. Any fixed rotation leaves the law alone, so V needs no
@@ -75,9 +78,13 @@ class _Elliptical(Native):
 
     def _distance_and_volume(self, x: Array) -> tuple[Array, Array]:
         """The squared Mahalanobis distance, and log det L."""
-        lower = self.scale_tril
-        identity = jnp.broadcast_to(jnp.eye(lower.shape[-1], dtype=lower.dtype), lower.shape)
-        z = _apply(solve_triangular(lower, identity, lower=True), stored(lambda: x - self.loc))
+        lower, gaps = self.scale_tril, stored(lambda: x - self.loc)
+        dim = lower.shape[-1]
+        if lower.ndim == 2 and dim >= _SOLVED:
+            z = solve_triangular(lower, gaps.reshape(-1, dim).T, lower=True).T.reshape(gaps.shape)
+        else:
+            identity = jnp.broadcast_to(jnp.eye(dim, dtype=lower.dtype), lower.shape)
+            z = _apply(solve_triangular(lower, identity, lower=True), gaps)
         volume = jnp.log(jnp.diagonal(lower, axis1=-2, axis2=-1)).sum(axis=-1)
         return jnp.sum(z * z, axis=-1), volume
 
@@ -122,7 +129,10 @@ class MultivariateNormal(_Elliptical):
         return -0.5 * (distance + self._shape[-1] * LOG_TWO_PI) - volume
 
     def _transform(self, tails: Array) -> Array:
-        return self._stretch(normal.quantile(tails).reshape(len(tails), *self._shape))
+        return self._from_normal(normal.quantile(tails))
+
+    def _from_normal(self, z: Array) -> Array:
+        return self._stretch(z.reshape(len(z), *self._shape))
 
 
 class MultivariateStudentT(_Elliptical):
@@ -190,5 +200,5 @@ def _apply(matrix: Array, vectors: Array) -> Array:
 def _cholesky(matrix: Array) -> Array:
     """The lower factor, or NaN unless the matrix is symmetric and positive definite."""
     size = jnp.sqrt(abs(jnp.diagonal(matrix, axis1=-2, axis2=-1)))
-    symmetric = jnp.all(abs(matrix - matrix.mT) <= 1e-3 * size[..., None] * size[..., None, :])
+    symmetric = everywhere(abs(matrix - matrix.mT) <= 1e-3 * size[..., None] * size[..., None, :])
     return jnp.linalg.cholesky(matrix) * jnp.where(symmetric, 1, jnp.nan)

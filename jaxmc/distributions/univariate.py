@@ -58,6 +58,11 @@ class Univariate(Native):
     def _point(self) -> Any:
         return jax.ShapeDtypeStruct(self._shape, getattr(self, self._shown[0]).dtype)
 
+    @property
+    def _is_parametric(self) -> bool:
+        """Whether it holds nothing but parameters that broadcast against a point."""
+        return all(isinstance(value, jax.Array | np.ndarray) for value in vars(self).values())
+
     def _bounds(self) -> tuple[Any, Any]:
         """The ends of the support."""
         return -jnp.inf, jnp.inf
@@ -150,11 +155,7 @@ class Univariate(Native):
             return in_place(
                 lambda p, tail: poison(p[0]._quantile(tail), p[1]), (self, valid), signed
             )
-        if (
-            n > 1
-            or self._width < batch_elements() // 2
-            or not all(map(_is_array, vars(self).values()))
-        ):
+        if n > 1 or self._width < batch_elements() // 2 or not self._is_parametric:
             return super()._draw_all(stream, n, valid)
         return self._draw_one_each(stream, valid)
 
@@ -169,7 +170,9 @@ class Univariate(Native):
             )
             return poison(own._draw(stream.fold(index), 1).ravel(), valid)
 
-        return in_batches(math.prod(shape), 1, part).reshape(1, *shape)
+        return in_batches(math.prod(shape), self._width // math.prod(shape), part).reshape(
+            1, *shape
+        )
 
     def _require_univariate(self, user: str) -> None:
         """Raise unless this instance has a CDF."""
@@ -179,10 +182,6 @@ class Univariate(Native):
         (levels,) = as_floats(self._dtype, u=u)
         common_shape(u=levels.shape, **{"a point": self._shape})
         return levels
-
-
-def _is_array(value: Any) -> bool:
-    return isinstance(value, jax.Array)
 
 
 def _exp_to_the_last_place(log_tail: Array) -> Array:

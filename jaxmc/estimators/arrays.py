@@ -15,12 +15,12 @@ from jaxmc.core.derivatives import still, tangent_of, with_rule
 from jaxmc.core.estimate import Count, Estimate
 from jaxmc.core.fusion import stored
 from jaxmc.core.jumps import smooth
-from jaxmc.core.layout import spec_of, to_rows
+from jaxmc.core.layout import outputs_in, spec_of, to_table
 from jaxmc.core.status import report
 from jaxmc.diagnostics.weights import as_log_weights, by_column
 from jaxmc.estimators.merging import accumulate
 from jaxmc.estimators.moments import Form, Kind, Moments, Terms, sums_in, tally
-from jaxmc.estimators.plan import even_size, form_for
+from jaxmc.estimators.plan import even_size, form_for, is_wide
 from jaxmc.estimators.summary import Outputs, Summary, summarise
 
 
@@ -95,8 +95,10 @@ def summary_of(
     terms: Terms, kind: Kind, outputs: Outputs, covariance: bool | None, count: Any = None
 ) -> Summary:
     """The estimate from terms that are all at hand."""
-    rows, n = terms.values.shape
-    size = even_size(n, max(256, batch_elements() // rows))
+    rows, n = outputs_in(terms.values), terms.values.shape[1]
+    # A bare mean needs no temporary as long as its terms, so it takes more of them at once.
+    bare = kind is Kind.PLAIN and terms.valid is None and (rows == 1 or terms.values.ndim == 3)
+    size = even_size(n, max(256, batch_elements() * (8 if bare else 1) // rows))
     form = form_for(kind, n, size, rows, covariance)
     count = jnp.asarray(n if count is None else count, terms.values.dtype)
     return summarise(
@@ -113,7 +115,7 @@ def _in_batches(terms: Terms, form: Form, size: int) -> Moments:
         start = jnp.minimum(index * size, n - size)
         part = stored(
             lambda: jax.tree.map(
-                lambda x: lax.dynamic_slice_in_dim(x, start, size, x.ndim - 1), terms
+                lambda x: lax.dynamic_slice_in_dim(x, start, size, min(x.ndim - 1, 1)), terms
             )
         )
         if n % size:  # The last batch overlaps the one before.
@@ -163,10 +165,11 @@ def _mean(values: Any, logs: Array | None, covariance: bool | None) -> Estimate:
     spec = spec_of(values, leading=1)
     stepped = not all(jnp.issubdtype(leaf.dtype, jnp.floating) for leaf in leaves)
     outputs = Outputs(spec, np.ones(elements(spec), bool), stepped)
-    rows = to_rows(values, dtype)
-    if len(rows) > 1 or rows.dtype != leaves[0].dtype:
-        rows = stored(lambda: to_rows(values, dtype).ravel()).reshape(rows.shape)
-    terms = Terms(rows, None if logs is None else logs.astype(dtype))
+    wide = is_wide(elements(spec), covariance)
+    table = to_table(values, dtype, wide)
+    if len(table) > 1 or len(leaves) > 1 or table.dtype != leaves[0].dtype:
+        table = stored(lambda: to_table(values, dtype, wide).ravel()).reshape(table.shape)
+    terms = Terms(table, None if logs is None else logs.astype(dtype))
     return summary_of(terms, kind, outputs, covariance).estimate(
         outputs, kind, Count(len(leaves[0]))
     )

@@ -9,6 +9,7 @@ from jax import lax
 
 from jaxmc.core.arguments import Array
 from jaxmc.core.compiled import compiled
+from jaxmc.core.derivatives import usable
 from jaxmc.core.estimate import Count, Estimate, rounding, split_covariance
 from jaxmc.core.layout import flatten, spec_of
 from jaxmc.core.status import DOUBTS, Status, first_fault, flag, report
@@ -39,9 +40,9 @@ def combine(estimates: Iterable[Estimate] | Estimate) -> Estimate:
             raise ValueError("estimates must be a list, or one Estimate stacked along axis 0.")
         pooled = combine_stacked(estimates)
     else:
-        runs, counts = _stacked(list(estimates))
-        sizes = jnp.stack([count.as_float(runs.df.dtype) for count in counts])
-        pooled = _pool(runs, sizes)._replace(_count=sum(counts, Count(0)))
+        runs = _alike(estimates := list(estimates))
+        counts = [run._count for run in estimates]
+        pooled = _pool_list(runs, counts)._replace(_count=sum(counts, Count(0)))
     report(pooled.status)
     return pooled
 
@@ -53,14 +54,19 @@ def combine_stacked(runs: Estimate) -> Estimate:
     return pooled._replace(_count=Count(len(sizes) * runs._count.fixed, *varying))
 
 
-def _stacked(runs: list[Any]) -> tuple[Estimate, list[Count]]:
+def _alike(runs: list[Any]) -> list[Estimate]:
     if not runs or not all(isinstance(run, Estimate) and not run.status.ndim for run in runs):
         raise TypeError("estimates must be a list of one or more single Estimates.")
     if len({(run._kind, str(shapes_of(run.value))) for run in runs}) > 1:
         raise ValueError("estimates must come from one problem, but their kinds or shapes differ.")
     dropped = {} if all(run._correlation is not None for run in runs) else {"_correlation": None}
-    alike = [run._replace(_count=Count(0), **dropped) for run in runs]
-    return jax.tree.map(lambda *leaves: jnp.stack(leaves), *alike), [run._count for run in runs]
+    return [run._replace(_count=Count(0), **dropped) for run in runs]
+
+
+@compiled()
+def _pool_list(runs: list[Estimate], counts: list[Count]) -> Estimate:
+    sizes = jnp.stack([count.as_float(runs[0].df.dtype) for count in counts])
+    return _pool(jax.tree.map(lambda *leaves: jnp.stack(leaves), *runs), sizes)
 
 
 @compiled()
@@ -77,7 +83,7 @@ def _pool(runs: Estimate, sizes: Array) -> Estimate:
         value = values[0] + (shares * (values - values[0])).sum(axis=0)
     parts = shares * errors
     unit = lax.stop_gradient(parts.max(axis=0))
-    parts /= jnp.where(unit > 0, unit, 1)
+    parts /= usable(unit)
     cov = (parts**2).sum(axis=0)
     # Welch and Satterthwaite's degrees of freedom, for the output with the fewest.
     df = jnp.where(cov > 0, cov**2 / (parts**4 / runs.df[:, None]).sum(axis=0), runs.df.sum()).min()

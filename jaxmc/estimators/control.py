@@ -7,9 +7,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxmc.core.arguments import Array, as_tree
+from jaxmc.core.derivatives import usable
 from jaxmc.core.program import Program
 from jaxmc.distributions.target import shapes_of
-from jaxmc.estimators.moments import Kind, usable
+from jaxmc.estimators.moments import Kind
 from jaxmc.estimators.plan import Plan
 from jaxmc.estimators.problem import Problem, integrand_program
 from jaxmc.points.stream import Stream

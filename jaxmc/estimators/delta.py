@@ -9,7 +9,7 @@ from jax import lax
 
 from jaxmc.core.arguments import Array, as_floats, as_tree, elements, float_dtype
 from jaxmc.core.compiled import compiled
-from jaxmc.core.derivatives import safe_sqrt
+from jaxmc.core.derivatives import safe_sqrt, usable
 from jaxmc.core.estimate import Count, Estimate, rounding, split_covariance
 from jaxmc.core.fusion import when
 from jaxmc.core.layout import flatten, spec_of, unflatten
@@ -21,6 +21,7 @@ from jaxmc.points.stream import Stream
 
 _EXACT_HESSIAN = 32  # With more inputs than this, its size is measured along random directions.
 _DIRECTIONS = 64
+_PROBES = 16
 
 
 def delta(
@@ -88,7 +89,7 @@ def _from_covariance(value: Any, cov: Array) -> Estimate:
     fixed: Any = lax.stop_gradient(correlation)
     valid = jnp.all(abs(cov - cov.T) <= 1e-3 * jnp.outer(error, error))
     valid &= jnp.all(abs(cov) <= 1.001 * jnp.outer(error, error)) & jnp.isfinite(cov).all()
-    valid &= jnp.linalg.eigvalsh(jnp.nan_to_num(fixed))[0] > -1e-3
+    valid &= jnp.isfinite(jnp.linalg.cholesky(fixed + 1e-3 * jnp.eye(len(fixed)))[-1, -1])
     unknown = jnp.asarray(jnp.inf, flat.dtype)
     return Estimate._from_flat(
         value,
@@ -121,11 +122,13 @@ def _delta(g: Program, estimate: Estimate, covariance: bool) -> Estimate:
     with jax.default_matmul_precision("highest"):
         slopes = jax.jacfwd(at)(origin)
         # In units of each output's own size, squares of errors like 1e-24 do not underflow.
-        bend = _second_order(at, correlation)
-        unit = lax.stop_gradient(jnp.maximum(abs(slopes).max(axis=1), bend))
-        unit = jnp.where(unit > 0, unit, 1)
-        scaled = slopes / unit[:, None]
+        steepest = lax.stop_gradient(abs(slopes).max(axis=1))
+        scaled = slopes / usable(steepest)[:, None]
         mixed = scaled @ correlation
+        first = steepest * safe_sqrt((mixed * scaled).sum(axis=1))
+        bend = _second_order(at, correlation, first)
+        unit = usable(lax.stop_gradient(jnp.maximum(steepest, bend)))
+        scaled, mixed = (rows * (steepest / unit)[:, None] for rows in (scaled, mixed))
         linear = (mixed * scaled).sum(axis=1)
         extra = jnp.maximum((bend / unit) ** 2 - linear, 0)
         cov = mixed @ scaled.T + jnp.diag(extra) if covariance else linear + extra
@@ -152,28 +155,42 @@ def _delta(g: Program, estimate: Estimate, covariance: bool) -> Estimate:
     )
 
 
-def _second_order(at: Callable[[Array], Array], correlation: Array) -> Array:
-    """√(½ tr(HRHR)) for each output, which is √(½ Σ (aᵀHb)²) over the columns of a root of R."""
-    size = len(correlation)
-    eigenvalues, vectors = jnp.linalg.eigh(jnp.nan_to_num(lax.stop_gradient(correlation)))
-    root = (vectors * safe_sqrt(eigenvalues)).T
-    if size <= _EXACT_HESSIAN:
-        left, right = jnp.repeat(root, size, axis=0), jnp.tile(root, (size, 1))
-    else:
-        signs = jnp.sign(Stream(jax.random.key(0)).tails((2, _DIRECTIONS, size), root.dtype))
-        left, right = signs @ root / _DIRECTIONS**0.25
+def _second_order(at: Callable[[Array], Array], correlation: Array, first: Array) -> Array:
+    """√(½ tr(HRHR)) for each output, or 0 if that is far below the `first`-order error."""
+    fixed, size = lax.stop_gradient(correlation), len(correlation)
 
-    def curvature(a: Array, b: Array) -> Array:
+    def root() -> Array:
+        eigenvalues, vectors = jnp.linalg.eigh(jnp.nan_to_num(fixed))
+        return (vectors * safe_sqrt(eigenvalues)).T
+
+    if size <= _EXACT_HESSIAN:
+        rows = root()
+        return _curvature(at, jnp.repeat(rows, size, axis=0), jnp.tile(rows, (size, 1)))
+    # The root is dear. Without it the same sum gives the norm of HR, which is no smaller.
+    left, right = _signs((2, _PROBES, size), fixed.dtype) / _PROBES**0.25
+    bound = lax.stop_gradient(_curvature(at, left, right @ fixed))
+    signs = _signs((2, _DIRECTIONS, size), fixed.dtype) / _DIRECTIONS**0.25
+    return when(jnp.any(10 * bound > first), lambda: _curvature(at, *(signs @ root())))
+
+
+def _curvature(at: Callable[[Array], Array], left: Array, right: Array) -> Array:
+    """√(½ Σ (aᵀHb)²) over the rows a and b of two matrices."""
+
+    def between(a: Array, b: Array) -> Array:
         return jax.jvp(lambda x: jax.jvp(at, (x,), (a,))[1], (jnp.zeros_like(a),), (b,))[1]
 
-    bends = jax.vmap(curvature)(left, right)
+    bends = jax.vmap(between)(left, right)
     bends = jnp.where(jnp.isfinite(bends), bends, 0)
     unit = lax.stop_gradient(abs(bends).max(axis=0))
-    return unit * safe_sqrt(0.5 * ((bends / jnp.where(unit > 0, unit, 1)) ** 2).sum(axis=0))
+    return unit * safe_sqrt(0.5 * ((bends / usable(unit)) ** 2).sum(axis=0))
+
+
+def _signs(shape: tuple[int, ...], dtype: Any) -> Array:
+    return jnp.sign(Stream(jax.random.key(0)).tails(shape, dtype))
 
 
 def _by_steps(at: Callable[[Array], Array], origin: Array) -> Array:
     """Where the second order vanishes too: the spread of g over steps of √3 standard errors."""
-    signs = jnp.sign(Stream(jax.random.key(0)).tails((_DIRECTIONS, len(origin)), origin.dtype))
+    signs = _signs((_DIRECTIONS, len(origin)), origin.dtype)
     changes = lax.stop_gradient(jax.vmap(at)(3**0.5 * signs) - at(origin))
     return jnp.sqrt(jnp.mean(jnp.nan_to_num(changes) ** 2, axis=0) / 3)

@@ -152,11 +152,13 @@ def _in_slot(moments: Moments, index: Array, slots: int) -> Moments:
     """Batches with too few lanes for a tail fit take turns at the slots of a longer row."""
     if slots == 1:
         return moments
-    own = (jnp.arange(slots) == index % slots)[:, None]
 
-    def place(extremes: Array, empty: float) -> Array:
-        return jnp.where(own, extremes[:, None], empty).reshape(len(extremes), -1)
+    def place(table: Array, empty: float) -> Array:
+        own = jnp.expand_dims(jnp.arange(slots) == index % slots, range(1, table.ndim))
+        return jnp.where(own, table[:, None], empty).reshape(len(table), -1, *table.shape[2:])
 
     return moments._replace(
-        highest=place(moments.highest, -jnp.inf), lowest=place(moments.lowest, jnp.inf)
+        highest=place(moments.highest, -jnp.inf),
+        lowest=place(moments.lowest, jnp.inf),
+        heaviest=jax.tree.map(lambda weights: place(weights, 0), moments.heaviest),
     )

@@ -1,5 +1,6 @@
 """Merging the moments of batches without losing digits."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxmc.core.arguments import Array
-from jaxmc.estimators.moments import Frame, Kind, Moments, Sums, shifted_second, usable
+from jaxmc.core.derivatives import usable
+from jaxmc.estimators.moments import Frame, Kind, Moments, Sums, shifted_second
 
 
 def nothing(like: Moments) -> Moments:
@@ -69,13 +71,16 @@ def merge(
     if lost is not None:
         lost = jax.tree.map(lambda total, old, new: new - (total - old), sums, old, new)
 
-    def rescaled(name: str) -> list[Array]:
-        parts = [getattr(m, name) for m in (a, b)]
-        return [jnp.where(jnp.isinf(x), x, x * s) for x, s in zip(parts, shrinks, strict=True)]
+    def extreme(pick: Any, *sides: Array) -> Array:
+        scaled = (jnp.where(jnp.isinf(x), x, x * s) for x, s in zip(sides, shrinks, strict=True))
+        return pick(*(sides if kind is Kind.PLAIN else scaled))
 
+    highest, heaviest = jax.tree.map(
+        functools.partial(extreme, jnp.maximum), (a.highest, a.heaviest), (b.highest, b.heaviest)
+    )
+    lowest = extreme(jnp.minimum, a.lowest, b.lowest)
     cancelled = jax.tree.map(jnp.maximum, a.cancelled, b.cancelled)
-    highest, lowest = jnp.maximum(*rescaled("highest")), jnp.minimum(*rescaled("lowest"))
-    return Moments(Frame(centre, unit, log_scale), sums, highest, lowest, cancelled), lost
+    return Moments(Frame(centre, unit, log_scale), sums, highest, lowest, heaviest, cancelled), lost
 
 
 def _reframe(sums: Sums, stretch: Array, shift: Array, shrink: Array) -> Sums:

@@ -8,12 +8,15 @@ float32. The result does not depend on the frame, which therefore needs no deriv
 import enum
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jaxmc.core.arguments import Array
+from jaxmc.core.derivatives import usable
 from jaxmc.core.fusion import stored
-from jaxmc.core.sums import sum_together
+from jaxmc.core.layout import outputs_in, per_draw, per_output
+from jaxmc.core.sums import extremes, sum_together
 
 
 class Kind(enum.Enum):
@@ -33,11 +36,11 @@ class Form(NamedTuple):
 
 
 class Terms(NamedTuple):
-    values: Array  # (outputs, draws)
+    values: Array  # A table: see `to_table`.
     log_weights: Array | None = None
     ratio: Array | None = None  # Ones, whose derivative is the score.
     valid: Array | None = None  # False for the draws that only fill up a batch.
-    cancelled: Array | None = None  # For each output, the most that a pair's mean has hidden.
+    cancelled: Array | None = None  # For each output, about the most that a pair's mean hides.
 
 
 class Frame(NamedTuple):
@@ -59,8 +62,9 @@ class Sums(NamedTuple):
 class Moments(NamedTuple):
     frame: Frame
     sums: Sums
-    highest: Array  # By output and lane. A ratio has one more row, for its weights.
+    highest: Array  # A table with a lane in place of each draw.
     lowest: Array
+    heaviest: Array | None  # By lane, the largest weight of a ratio.
     cancelled: Array | None
 
 
@@ -71,64 +75,48 @@ def tally(terms: Terms, form: Form) -> Moments:
     if terms.log_weights is not None:
         log_scale = jnp.maximum(lax.stop_gradient(terms.log_weights).max(), jnp.finfo(zero).min)
     weights, values = _weigh(terms, form, log_scale)
+    heaviest = None
     if form.kind is Kind.NORMALIZED:
         w, f = lax.stop_gradient((weights, values))
         top, bottom = sum_together(
-            lambda w, f: (_times(w, f), jnp.broadcast_to(w, f.shape)), (w, f), 1
+            lambda w, f: (_times(w, f), jnp.broadcast_to(w, f.shape)), (per_draw(w, f), f)
         )
         centre = (top / usable(bottom))[:, 0]
-        summed = stored(lambda: _times(weights, values - centre[:, None]))
-        (highest, lowest), (heaviest, _) = (
-            _extremes(summed, form.lanes),
-            _extremes(w[None], form.lanes),
-        )
-        unit = highest.max(axis=1) - lowest.min(axis=1) + abs(highest[:, 0])
-        highest, lowest = jnp.concatenate([highest, heaviest]), jnp.concatenate([lowest, heaviest])
-        frame, offset = Frame(centre, unit, log_scale), jnp.zeros_like(centre)
+        summed = stored(lambda: _summed(weights, values, centre, terms, form))
+        heaviest = _by_lane(w[None], form.lanes)[0]
     else:
-        head = lax.stop_gradient(values[:, :128])
-        offset = head[:, 0] + jnp.mean(head - head[:, :1], axis=1)
+        head = lax.stop_gradient(values[:, : 128 if values.ndim == 2 else 16])
+        centre = (head[:, 0] + jnp.mean(head - head[:, :1], axis=1)).ravel()
         summed = values
-        if (valid := terms.valid) is not None:
-            summed = stored(lambda: jnp.where(valid, values, offset[:, None]))
-        highest, lowest = _extremes(summed, form.lanes)
-        frame = Frame(offset, highest.max(axis=1) - lowest.min(axis=1), log_scale)
-    sums = _add_up(summed, offset, frame.unit, weights, terms, form)
-    return Moments(frame, sums, highest, lowest, terms.cancelled)
+        if terms.valid is not None:
+            summed = stored(lambda: _summed(weights, values, centre, terms, form))
+    highest, lowest = _by_lane(summed, form.lanes)
+    unit = (highest.max(axis=1) - lowest.min(axis=1)).ravel()
+    if form.kind is Kind.NORMALIZED:
+        unit += abs(highest[:, 0]).ravel()
+    frame = Frame(centre, unit, log_scale)
+    sums = _add_up(summed, frame, weights, terms, form)
+    return Moments(frame, sums, highest, lowest, heaviest, terms.cancelled)
 
 
 def sums_in(frame: Frame, terms: Terms, form: Form) -> Sums:
     """The sums of one batch in a frame that is already known."""
     weights, values = _weigh(terms, form, frame.log_scale)
-    if form.kind is Kind.NORMALIZED:
-        summed, offset = (
-            _times(weights, values - frame.centre[:, None]),
-            jnp.zeros_like(frame.centre),
-        )
-    elif terms.valid is not None:
-        summed, offset = jnp.where(terms.valid, values, frame.centre[:, None]), frame.centre
-    else:
-        summed, offset = values, frame.centre
-    return _add_up(summed, offset, frame.unit, weights, terms, form)
-
-
-def usable(unit: Array) -> Array:
-    """The unit to divide by, which is 1 where the terms are all equal."""
-    return jnp.where(unit > 0, unit, 1)
+    return _add_up(_summed(weights, values, frame.centre, terms, form), frame, weights, terms, form)
 
 
 def _weigh(terms: Terms, form: Form, log_scale: Array) -> tuple[Array, Array]:
     """The weights, and the values with weights applied unless the estimate is a ratio."""
-    logs = terms.log_weights
+    logs, values = terms.log_weights, terms.values
     if logs is None:
-        return jnp.ones((), terms.values.dtype), terms.values
+        return jnp.ones((), values.dtype), values
     valid = True if terms.valid is None else terms.valid
     weights = stored(lambda: jnp.where(valid, jnp.exp(logs - log_scale), 0))
     if form.kind is Kind.EVIDENCE:
         return weights, weights[None]
     if form.kind is Kind.NORMALIZED:
-        return weights, terms.values
-    return weights, stored(lambda: _times(weights, terms.values))
+        return weights, values
+    return weights, stored(lambda: _times(per_draw(weights, values), values))
 
 
 def _times(weights: Array, values: Array) -> Array:
@@ -136,31 +124,35 @@ def _times(weights: Array, values: Array) -> Array:
     return weights * jnp.where(weights == 0, 0, values)
 
 
-def _extremes(rows: Array, lanes: int) -> tuple[Array, Array]:
-    rows = lax.stop_gradient(rows)
-    outputs, whole = len(rows), rows.shape[1] - rows.shape[1] % lanes
-    dealt = stored(lambda: rows[:, :whole]) if whole < rows.shape[1] else rows
-    dealt = dealt.reshape(outputs, -1, lanes)
-    highest, lowest = dealt.max(axis=1), dealt.min(axis=1)
-    rest = rows[:, whole:]
+def _summed(weights: Array, values: Array, centre: Array, terms: Terms, form: Form) -> Array:
+    """A ratio's weighted gaps from the centre; else the values, with the centre as filling."""
+    centre = per_output(centre, values)
+    if form.kind is Kind.NORMALIZED:
+        return _times(per_draw(weights, values), values - centre)
+    if terms.valid is None:
+        return values
+    return jnp.where(per_draw(terms.valid, values), values, centre)
+
+
+def _by_lane(table: Array, lanes: int) -> tuple[Array, Array]:
+    """The extremes when the draws are dealt into lanes."""
+    table = lax.stop_gradient(table)
+    whole = table.shape[1] - table.shape[1] % lanes
+    dealt = stored(lambda: table[:, :whole]) if whole < table.shape[1] else table
+    highest, lowest = extremes(dealt.reshape(len(table), -1, lanes, *table.shape[2:]), axis=1)
+    rest = table[:, whole:]
     return highest.at[:, : rest.shape[1]].max(rest), lowest.at[:, : rest.shape[1]].min(rest)
 
 
-def _add_up(
-    summed: Array, offset: Array, unit: Array, weights: Array, terms: Terms, form: Form
-) -> Sums:
-    outputs, size = summed.shape
-    inverse, is_ratio = 1 / usable(unit), form.kind is Kind.NORMALIZED
-    full = form.covariance and outputs > 1
+def _add_up(summed: Array, frame: Frame, weights: Array, terms: Terms, form: Form) -> Sums:
+    is_ratio, full = form.kind is Kind.NORMALIZED, form.covariance and outputs_in(summed) > 1
+    offset = jnp.zeros_like(frame.centre) if is_ratio else frame.centre
+    offset, inverse = (per_output(x, summed) for x in (offset, 1 / usable(frame.unit)))
 
-    def framed(summed: Array) -> Array:
-        across = (slice(None), *(None,) * (summed.ndim - 1))
-        return (summed - offset[across]) * inverse[across]
-
-    def of_values(summed: Array, w: Array, r: Any) -> dict[str, Any]:
-        e = framed(summed)
-        parts = {"first": r * e, "second": None if full else r * e * e}
-        return parts | {"cross": r * w * e if is_ratio else None}
+    def of_values(summed: Array, offset: Array, inverse: Array, w: Array, r: Any) -> dict[str, Any]:
+        e = (summed - offset) * inverse
+        # The squares are summed even beside the full matrix, since a lone sum would be slower.
+        return {"first": r * e, "second": r * e * e, "cross": r * w * e if is_ratio else None}
 
     def of_draws(w: Array, r: Any, valid: Any) -> dict[str, Any]:
         counted = terms.valid is not None or terms.ratio is not None
@@ -170,17 +162,19 @@ def _add_up(
         return parts | ({} if terms.log_weights is None else {"w": r * w, "ww": r * w * w})
 
     ratio, valid = (1 if terms.ratio is None else terms.ratio), terms.valid is None or terms.valid
-    totals = sum_together(of_values, (summed, weights, ratio), form.groups)
-    totals |= sum_together(of_draws, (weights, ratio, valid), form.groups)
+    factors = per_draw(weights, summed), per_draw(ratio, summed)
+    totals = sum_together(of_values, (summed, offset, inverse, *factors), form.groups)
+    by_group = sum_together(of_draws, (weights, ratio, valid), form.groups)
+    totals |= jax.tree.map(lambda total: total[0], by_group)
+    second = totals["second"].sum(axis=1)
     if full:
-        e = stored(lambda: framed(summed))
-        second = jnp.matmul(e * ratio, e.T, precision="highest")
-    else:
-        second = totals["second"].sum(axis=1)
+        e = stored(lambda: (summed - offset) * inverse)
+        products = jnp.matmul(e * ratio, e.T, precision="highest")
+        second = jnp.where(jnp.eye(len(second), dtype=bool), second, products)
     both = jnp.stack([totals["w"].sum(), totals["ww"].sum()]) if "w" in totals else None
     if is_ratio:
         return Sums(totals["w"], totals["first"], second, totals["cross"].sum(axis=1), both)
-    even = jnp.full(form.groups, size // form.groups, summed.dtype)
+    even = jnp.full(form.groups, summed.shape[1] // form.groups, summed.dtype)
     return Sums(
         even if totals["count"] is None else totals["count"], totals["first"], second, None, both
     )

@@ -40,6 +40,7 @@ class Plan(NamedTuple):
     width: int  # Numbers that a term needs at its widest.
     slots: int  # Batches whose lanes are kept side by side.
     pilot: int  # Draws that fit the control variates.
+    wide: bool  # Whether the outputs of a draw are kept side by side.
     stops: bool
     gradient: str
     mesh: Mesh | None
@@ -66,9 +67,13 @@ def make_plan(
     pilot = controls and max(10 * controls, min(n // 20, 2**14, batch_elements() // width))
     terms = (n - pilot) // per_term
     stops = options.get("rtol") is not None or options.get("atol") is not None
-    largest = max(batch_elements() // width, 64 * per_term if width < 2**16 else 1)
+    # Weights double the arrays in a batch.
+    largest = max(
+        batch_elements() // width // (1 if kind is Kind.PLAIN else 2),
+        64 * per_term if width < 2**16 else 1,
+    )
     if stops:  # Short batches let a run end soon after it has done enough.
-        largest = min(largest, batch_elements() // 32, max(2**12, n // 256))
+        largest = min(largest, batch_elements() // 32, max(2**12, n // 64))
     asked = options.get("batch_size")
     if asked is not None:
         largest = as_count("batch_size", asked, most=2**31 // width)
@@ -85,7 +90,10 @@ def make_plan(
     form = form_for(kind, terms, size, outputs, options.get("covariance"), groups)
     slots = max(1, min(terms // size, _lanes_wanted(terms, outputs) // size))
     mesh, progress = as_mesh(options.get("mesh")), bool(options.get("progress"))
-    return Plan(form, method, terms, size, width, slots, pilot, stops, gradient, mesh, progress)
+    wide = is_wide(outputs, form.covariance) and per_term == 1 and not controls
+    return Plan(
+        form, method, terms, size, width, slots, pilot, wide, stops, gradient, mesh, progress
+    )
 
 
 def form_for(
@@ -107,6 +115,10 @@ def keeps_covariance(covariance: bool | None, outputs: int) -> bool:
     if covariance and outputs > 2**14:
         raise ValueError(f"covariance=True takes at most 16,384 outputs, not {outputs:,}.")
     return outputs <= COVARIANCE_BY_DEFAULT if covariance is None else covariance
+
+
+def is_wide(outputs: int, covariance: bool | None) -> bool:
+    return outputs > COVARIANCE_BY_DEFAULT and not covariance
 
 
 def _lanes_wanted(terms: int, outputs: int) -> int:

@@ -12,9 +12,9 @@ from jax import lax
 from jaxmc.core.arguments import Array, elements, float_dtype
 from jaxmc.core.fusion import stored
 from jaxmc.core.jumps import analyse
-from jaxmc.core.layout import to_rows
+from jaxmc.core.layout import to_rows, to_table
 from jaxmc.core.node import Node
-from jaxmc.core.program import Program
+from jaxmc.core.program import Program, programs_in
 from jaxmc.diagnostics.weights import log_ratio
 from jaxmc.distributions.base import Native
 from jaxmc.distributions.target import away_from_zero
@@ -23,6 +23,8 @@ from jaxmc.estimators.plan import Plan
 from jaxmc.estimators.summary import Outputs
 from jaxmc.points.sobol import sobol_batch
 from jaxmc.points.stream import Stream
+
+_GAPS = 2048  # Pairs in a batch that show how much a pair's mean can hide.
 
 
 def integrand_program(name: str, f: Callable[..., Any], point: Any) -> Program:
@@ -75,16 +77,15 @@ class Problem(Node):
     @property
     def width(self) -> int:
         """The most numbers that one draw needs in any one array."""
-        programs = jax.tree.leaves(self, is_leaf=lambda node: isinstance(node, Program))
         # A foreign sampler is traced for a block of draws, and takes a key.
-        own = [p for p in programs if isinstance(p, Program) and p.takes_numbers]
+        own = [p for p in programs_in(self) if p.takes_numbers]
         sizes = [size for p in own for size in (p.widest(), elements(p.output))]
         return max(1, self.source._width, *sizes)
 
-    def values(self, points: Any) -> Array:
+    def values(self, points: Any, wide: bool = False) -> Array:
         if self.integrand is None:
             return jnp.ones((1, len(jax.tree.leaves(points)[0])), self.dtype)
-        values = to_rows(jax.vmap(self.integrand)(points), self.dtype)
+        values = to_table(jax.vmap(self.integrand)(points), self.dtype, wide)
         if self.slopes is None:
             return values
         return values - jnp.matmul(self.slopes, self.controls(points), precision="highest")
@@ -100,14 +101,15 @@ class Problem(Node):
 
     def terms(self, stream: Stream, index: Array, plan: Plan) -> Terms:
         def evaluate(points: Any) -> tuple[Array, Array | None]:
-            # Flat, or XLA would keep several outputs in the integrand's layout and copy them twice.
-            return self.values(points).ravel(), self.log_weights(points)
+            values = self.values(points, plan.wide)
+            # Flat, or XLA would keep several rows in the integrand's layout and copy them twice.
+            return values if plan.wide else values.ravel(), self.log_weights(points)
 
         make_points = functools.partial(draw, self.source, stream, index, plan)
         # One scalar with one use goes from uniform to term in a single loop.
         points = None if plan.width == 1 and self.target is None else stored(make_points)
         values, log_weights = stored(lambda: evaluate(make_points() if points is None else points))
-        values = values.reshape(-1, plan.size * plan.draws_per_term)
+        values = values if plan.wide else values.reshape(-1, plan.size * plan.draws_per_term)
         return _finish(Terms(values, log_weights), index, plan, 0)
 
     def moving_weights(
@@ -141,7 +143,7 @@ class Problem(Node):
         if ratio is not None and log_weights is None and plan.method != "sobol":
             # The baseline is the mean of all the terms. This factor leaves each one's own out.
             ratio = 1 + (ratio - 1) * (plan.terms / (plan.terms - 1))
-        terms = Terms(problem.values(points), log_weights, ratio)
+        terms = Terms(problem.values(points, plan.wide), log_weights, ratio)
         return _finish(terms, index, plan, frame.centre[:, None])
 
 
@@ -154,7 +156,7 @@ def draw(source: Native, stream: Stream, index: Array, plan: Plan) -> Any:
         tails = sobol_batch(stream, groups, index, plan.size // groups, dim, source._dtype)
     else:
         half = stream.fold(index).tails((plan.size, dim), source._dtype)
-        tails = stored(lambda: half * jnp.array([1, -1], half.dtype)[:, None, None])
+        tails = half * jnp.array([1, -1], half.dtype)[:, None, None]
     return source._transform(tails.reshape(-1, dim))
 
 
@@ -170,7 +172,8 @@ def _pair_up(terms: Terms, baseline: Any) -> Terms:
     """One term for each point and its mirror image, so that the terms are independent."""
     values = terms.values.reshape(len(terms.values), 2, -1)
     if terms.log_weights is None:
-        gap = stored(lambda: abs(lax.stop_gradient(values[:, 0] - values[:, 1]))).max(axis=1)
+        head = lax.stop_gradient(values[:, :, :_GAPS])
+        gap = abs(head[:, 0] - head[:, 1]).max(axis=1)
         if terms.ratio is not None:
             values = (baseline + terms.ratio * (terms.values - baseline)).reshape(values.shape)
         return Terms(stored(lambda: (values[:, 0] + values[:, 1]) / 2), cancelled=gap)

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxmc.core.arguments import Array, as_count, as_key, as_tree, elements, float_dtype
-from jaxmc.core.compiled import compiled
+from jaxmc.core.compiled import compiled, lanes_at_once
+from jaxmc.core.derivatives import usable
 from jaxmc.core.estimate import Estimate, rounding, split_covariance
 from jaxmc.core.layout import flatten, spec_of
 from jaxmc.core.program import Program
@@ -71,11 +72,12 @@ def value_and_grad(
 def _replicate(
     program: Program, key: Array, params: Any, replicates: int
 ) -> tuple[Estimate, Estimate]:
-    gradients, runs = lax.map(lambda key: program(params, key), jax.random.split(key, replicates))
+    keys, together = jax.random.split(key, replicates), lanes_at_once(replicates, program.widest())
+    gradients, runs = lax.map(lambda key: program(params, key), keys, batch_size=together)
     value, rows = combine_stacked(runs), flatten(gradients, 1)
     mean = rows.mean(axis=0)
     unit = lax.stop_gradient(abs(rows - mean).max(axis=0))
-    gaps = (rows - mean) / jnp.where(unit > 0, unit, 1)
+    gaps = (rows - mean) / usable(unit)
     keep = keeps_covariance(None, elements(mean))
     cov = jnp.matmul(gaps.T, gaps, precision="highest") if keep else (gaps**2).sum(axis=0)
     spread, correlation = split_covariance(cov / (replicates * (replicates - 1)), keep)

@@ -7,14 +7,16 @@ import numpy as np
 from jax import lax
 
 from jaxmc.core.arguments import Array
-from jaxmc.core.derivatives import safe_sqrt
+from jaxmc.core.derivatives import safe_sqrt, usable
 from jaxmc.core.estimate import Count, Estimate, rounding, split_covariance
 from jaxmc.core.fusion import stored
+from jaxmc.core.layout import pick_rows
 from jaxmc.core.status import Status, first_fault, flag
-from jaxmc.diagnostics.tails import FEWEST_HITS, NO_ERROR_BAR, assess
-from jaxmc.estimators.moments import Form, Kind, Moments, Sums, shifted_second, usable
+from jaxmc.diagnostics.tails import FEWEST_HITS, NO_ERROR_BAR, assess, hits_of
+from jaxmc.estimators.moments import Form, Kind, Moments, Sums, shifted_second
 
 _POOLING = {Kind.NORMALIZED: "ratio", Kind.EVIDENCE: "log"}
+_MOST_FITS = 32
 
 
 class Outputs(NamedTuple):
@@ -76,7 +78,7 @@ def summarise(moments: Moments, form: Form, outputs: Outputs, most: int, count: 
     spread, correlation = split_covariance(scatter, form.covariance)
     ess = count if sums.weights is None else sums.weights[0] ** 2 / usable(sums.weights[1])
     fixed = lax.stop_gradient((moments, mean, spread * unit, ess))
-    verdict = _judge(*fixed, count, most, form.kind, outputs)
+    verdict = _judge(*fixed, count, most, form, outputs)
 
     error = spread / (total if is_ratio else jnp.sqrt(count) * jnp.sqrt(count - 1))
     df = jnp.maximum(lax.stop_gradient(ess if is_ratio else count) - 1, 1)
@@ -143,21 +145,35 @@ def _judge(
     ess: Array,
     count: Array,
     most: int,
-    kind: Kind,
+    form: Form,
     outputs: Outputs,
 ) -> _Verdict:
+    kind, groups = form.kind, form.groups
     is_ratio, rows = kind is Kind.NORMALIZED, len(mean)
-    middle, size = mean, abs(mean)
-    if is_ratio and moments.sums.weights is not None:
-        total, squares = moments.sums.weights
-        middle, size = jnp.append(0 * mean, total / count), jnp.append(size, total / count)
-        spread = jnp.append(spread, safe_sqrt(squares - total * (total / count)))
-    above, below = moments.highest - middle[:, None], middle[:, None] - moments.lowest
-    deviations = stored(lambda: jnp.maximum(jnp.maximum(above, below), 0))
-    tail, peak = (
-        assess(deviations, spread, most, 256 * rounding(size)),
-        deviations[:rows].max(axis=1),
+    middle, noise = (0 * mean if is_ratio else mean), 256 * rounding(mean)
+    peak = _deviation(
+        moments.highest.max(axis=1).ravel(), moments.lowest.min(axis=1).ravel(), middle
     )
+    hits = hits_of(spread, peak)
+    # Only a tail that few terms dominate raises a flag, so of many outputs only those are fitted.
+    fitted: Any = lax.top_k(-hits, _MOST_FITS)[1] if rows > _MOST_FITS and groups == 1 else ...
+    ends = moments.highest, moments.lowest
+    lanes = stored(
+        lambda: _deviation(*(pick_rows(x, fitted) for x in ends), middle[fitted][:, None])
+    )
+    judged = [lanes, spread[fitted], noise[fitted]]
+    if moments.heaviest is not None and moments.sums.weights is not None:
+        total, squares = moments.sums.weights
+        weight = total / count
+        own = [
+            abs(moments.heaviest - weight),
+            safe_sqrt(squares - total * weight)[None],
+            256 * rounding(weight)[None],
+        ]
+        judged = [jnp.concatenate(pair) for pair in zip(judged, own, strict=True)]
+    tail = assess(*judged, most, rows + is_ratio)
+    hopeless = tail.heavy & (tail.shape > NO_ERROR_BAR)
+    no_variance = (hopeless.any() & (hits < FEWEST_HITS)).at[fitted].set(hopeless[: len(lanes)])
 
     # Equal terms are believed of a constant, and of a weighted integrand that is not zero.
     flat = outputs.random & (peak <= (16 * rounding(mean) if is_ratio else 0))
@@ -165,9 +181,12 @@ def _judge(
         flat &= moments.cancelled == 0
     no_hits = flat & ((mean == 0) | (outputs.stepped and (is_ratio or kind is Kind.PLAIN)))
     starved = is_ratio & (ess < FEWEST_HITS) & (ess < count / 4)
-    hopeless = tail.heavy & (tail.shape > NO_ERROR_BAR)
-    unbounded = no_hits | hopeless[:rows] | (is_ratio & hopeless[-1]) | (starved & (ess < 2))
+    unbounded = no_hits | no_variance | (is_ratio & hopeless[-1]) | (starved & (ess < 2))
     sparse = tail.sparse.any() | no_hits.any() | starved
     status = flag(tail.heavy, Status.HEAVY_TAIL) | flag(sparse, Status.TOO_FEW_HITS)
-    hits = jnp.where(no_hits, 0, jnp.where(flat | (peak == 0), jnp.inf, tail.hits[:rows])).min()
+    hits = jnp.where(no_hits, 0, jnp.where(flat | (peak == 0), jnp.inf, hits)).min()
     return _Verdict(status, unbounded, tail.shape, peak, hits)
+
+
+def _deviation(highest: Array, lowest: Array, middle: Array) -> Array:
+    return jnp.maximum(jnp.maximum(highest - middle, middle - lowest), 0)

@@ -59,13 +59,19 @@ def log1pmx(f: Array, log1p: Array | None = None) -> Array:
 
 
 @smooth
-def log_ratio(excess: Array, top: Array, bottom: Array) -> Array:
-    """log(top / bottom), given also excess = top / bottom − 1, even if the quotient underflows."""
-    near, quotient = abs(excess) < SERIES_REACH, top / bottom
+def log_quotient(top: Array, bottom: Array) -> Array:
+    """log(top / bottom), even if the quotient underflows."""
+    quotient = divide(top, bottom)
     usable = (quotient > 1e-15) & (quotient < 1e15)
-    far = log(jnp.where(usable, quotient, top)) - jnp.where(usable, 0, log(bottom))
+    return log(jnp.where(usable, quotient, top)) - jnp.where(usable, 0, log(bottom))
+
+
+@smooth
+def log_ratio(excess: Array, top: Array, bottom: Array) -> Array:
+    """The same to full precision near 0, given also excess = top / bottom − 1."""
+    near = abs(excess) < SERIES_REACH
     excess = jnp.where(near, excess, 0)
-    return jnp.where(near, excess + log1pmx_series(excess), far)
+    return jnp.where(near, excess + log1pmx_series(excess), log_quotient(top, bottom))
 
 
 def _split(x: Array) -> tuple[Array, Array]:

@@ -4,6 +4,7 @@ import math
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.scipy.special import log_ndtr
 
 from jaxmc.core.derivatives import with_rule
@@ -38,6 +39,10 @@ _DOUBLE = (
       2.0442631033899397e-15)),
 )
 # fmt: on
+
+
+def cdf(z: Array) -> Array:
+    return 0.5 * lax.erfc(z * -math.sqrt(0.5))
 
 
 def log_cdf(z: Array) -> Array:

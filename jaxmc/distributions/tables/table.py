@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxmc.core.arguments import Array, Shape
+from jaxmc.core.columns import by_columns
 from jaxmc.core.compiled import compiled
 from jaxmc.core.derivatives import moving_leaves, poison, tangent_of, with_rule
 from jaxmc.core.fusion import stored
@@ -22,6 +23,7 @@ from jaxmc.distributions.tables.fit import fit
 from jaxmc.distributions.tables.measures import Measure
 from jaxmc.distributions.tables.refine import Mesh
 from jaxmc.distributions.univariate import Univariate, signed_tail
+from jaxmc.points.stream import Stream
 
 
 class Lookup(NamedTuple):
@@ -171,6 +173,11 @@ class Table(Univariate):
         return _locate_stored(
             tail, entry, lookup._replace(coefficients=powers), inner, outer, distance
         )
+
+    def _draw_all(self, stream: Stream, n: int, valid: Array) -> Array:
+        # In reverse mode each lookup would become a scatter.
+        draw = by_columns(lambda table, *rest: Univariate._draw_all(table, rest[0], n, rest[1]), n)
+        return draw(self, stream, valid)
 
     def _invert(self, log_tail: Array, upper: Array) -> Array:
         return self._quantile(signed_tail(log_tail, upper))
