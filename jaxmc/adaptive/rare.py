@@ -10,7 +10,7 @@ from jax import lax
 from jaxmc.adaptive.clusters import ShiftedNormals
 from jaxmc.adaptive.tempering import finite, temper
 from jaxmc.core.arguments import Array, as_count, as_key
-from jaxmc.core.compiled import compiled, is_traced
+from jaxmc.core.compiled import compiled, is_traced, whole_loops
 from jaxmc.core.estimate import Count, Estimate
 from jaxmc.core.fusion import stored
 from jaxmc.core.jumps import smooth
@@ -68,7 +68,7 @@ def rare_event(
     if options.get("control") is not None:
         raise TypeError("rare_event takes no control.")
     limit = scalar_program("g", g, source._point)
-    size = min(max(n // 40, 250), max(16384, 200 * dim))
+    size = whole_loops(min(max(n // 40, 248), max(16384, 200 * dim)))
     rounds = min(_MOST_ROUNDS, n // 2 // size)
     proposal, used, run_key = _fit(key, limit, source, size, rounds)
     # Parameters act through the density, since through the point they would move the jump.

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from jaxmc.adaptive.grid import Grid
 from jaxmc.adaptive.tempering import finite, temper, weigh
 from jaxmc.core.arguments import Array, as_count, as_key, elements
-from jaxmc.core.compiled import batch_elements, compiled
+from jaxmc.core.compiled import batch_elements, compiled, whole_loops
 from jaxmc.core.estimate import Count, Estimate
 from jaxmc.core.fusion import stored
 from jaxmc.core.layout import to_rows
@@ -127,7 +127,8 @@ def _round_size(budget: int, f: Program, box: Box) -> int:
     """A small budget goes to fewer rounds, since a round with few draws can lose a peak."""
     dim = elements(box._point)
     size = max(budget // _ROUNDS, min(budget // 4, 256 * dim))
-    return min(size, max(256 * dim, 2 * batch_elements() // max(f.widest(), dim)))
+    size = min(size, max(256 * dim, 2 * batch_elements() // max(f.widest(), dim)))
+    return whole_loops(size - 7)
 
 
 @compiled()

@@ -11,6 +11,9 @@ from jax.extend.core import get_opaque_trace_state
 P = ParamSpec("P")
 T = TypeVar("T")
 
+LONG_LOOP = 2**12
+"""About the length from which the CPU shares a loop among threads."""
+
 with jax.core.eval_context():
     _NO_TRANSFORMATION = get_opaque_trace_state()
 
@@ -59,6 +62,14 @@ def is_traced(tree: Any) -> bool:
 def batch_elements() -> int:
     """How many numbers one array of a batch holds: about the cache, or enough to fill a GPU."""
     return 2**20 if jax.default_backend() == "cpu" else 2**24
+
+
+def whole_loops(size: int) -> int:
+    """The next multiple of 8. A loop that two threads cannot halve loses its vector instructions.
+
+    The generator makes four numbers at each step, so an even size is not enough.
+    """
+    return size + -size % 8
 
 
 def lanes_at_once(lanes: int, lane_elements: int) -> int | None:

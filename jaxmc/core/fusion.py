@@ -1,12 +1,16 @@
 """Steering XLA's fusion on the CPU, where it decides most of the speed."""
 
 import functools
+import math
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+
+from jaxmc.core.arguments import Shape
+from jaxmc.core.compiled import LONG_LOOP
 
 T = TypeVar("T")
 
@@ -24,6 +28,25 @@ def stored(fn: Callable[[], T]) -> T:
     conditional. Other backends see a constant condition and drop it.
     """
     return _or_zeros(opaque(jnp.bool_(True)), fn)
+
+
+def in_long_rows(fn: Callable[[Any, Shape], T], parameters: Any, shape: Shape) -> T:
+    """`fn(parameters, shape)`: elementwise arrays, whose parameters broadcast against `shape[1:]`.
+
+    A row of ten numbers is too long to unroll and too short to vectorise, so several are joined.
+    """
+    count, length = shape[0], math.prod(shape[1:])
+    joined = next((rows for rows in (16, 8, 4) if count % (2 * rows) == 0), 0)
+    if not (joined and 4 < length < 64 and length % 16 and count * length >= LONG_LOOP):
+        return fn(parameters, shape)
+
+    def repeat(parameter: Any) -> Any:
+        row = jnp.broadcast_to(parameter, shape[1:]).ravel()
+        return jnp.tile(row, joined) if jnp.ndim(parameter) else parameter
+
+    repeated = stored(lambda: jax.tree.map(repeat, parameters))
+    long = stored(lambda: fn(repeated, (count // joined, joined * length)))
+    return jax.tree.map(lambda array: array.reshape(shape), long)
 
 
 def opaque(constant: jax.Array) -> jax.Array:

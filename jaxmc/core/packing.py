@@ -15,7 +15,7 @@ def positions(mask: Array) -> tuple[Array, Array]:
     Their order is fixed but not increasing. The entries after them are valid indices of no meaning.
     """
     size = mask.shape[0]
-    rows = jnp.pad(mask, (0, -size % 32)).reshape(32, -1)
+    rows = jnp.pad(mask, (0, -size % 64)).reshape(32, -1)
     # With the flags as bits, the slow cumulative sum runs over words, and popcount does the rest.
     bit = jnp.uint32(1) << jnp.arange(32, dtype=jnp.uint32)[:, None]
     words = stored(lambda: lax.reduce_or(jnp.where(rows, bit, 0), axes=(0,)))
@@ -28,7 +28,7 @@ def positions(mask: Array) -> tuple[Array, Array]:
         return jnp.where(words & bit, starts + earlier, rows.size)
 
     indices = jnp.arange(rows.size, dtype=jnp.int32)
-    packed = put(jnp.zeros(rows.size + 1, jnp.int32), stored(slots).ravel(), indices)
+    packed = put(jnp.zeros(rows.size + 2, jnp.int32), stored(slots).ravel(), indices)
     return packed[:size], ends[-1]
 
 

@@ -27,8 +27,13 @@ def sum_together(summands: Callable[..., Any], arrays: tuple[Any, ...], groups: 
     shape = jnp.broadcast_shapes((1, 1), *map(jnp.shape, arrays))
     if shape[1] == 1:
         return jax.tree.map(jnp.atleast_2d, summands(*arrays))
-    rows = next(count for count in range(_FEW, 0, -1) if shape[1] // groups % count == 0)
+    size = shape[1] // groups
+    # An even number of columns is what two threads can share.
+    rows = max(range(1, _FEW + 1), key=lambda r: (size % r == 0, r > 3 and size % (2 * r) == 0, r))
     wide = len(shape) == 3
+    if rows < 4 and groups == 1:
+        parts = jax.tree.map(lambda x: x if x.ndim > 1 else x[None], summands(*arrays))
+        return jax.tree.map(lambda part: part.sum(axis=1).reshape(-1, 1), parts)
 
     def fold(x: Any) -> Any:
         if jnp.ndim(x) <= wide:
@@ -60,17 +65,20 @@ def extremes(x: Array, axis: int) -> tuple[Array, Array]:
 
 
 def _add_rows_together(parts: list[Array]) -> list[Array]:
+    if len(parts) == 1:
+        return [_add_rows_of(parts[0])]
     zeros, axis = [np.zeros((), part.dtype) for part in parts], parts[0].ndim - 2
     return lax.reduce(parts, zeros, lambda a, b: list(map(lax.add, a, b)), (axis,))
 
 
 def _add_rows_apart(sums: list[Array], _: Any, tangents: Any) -> list[Any]:
-    def add(rows: Array) -> Array:
-        # As a sum this would take the work before it along into a slow library call.
-        return jnp.matmul(jnp.ones(rows.shape[-2], rows.dtype), rows, precision="highest")
-
     pairs = zip(sums, tangents[0], strict=True)
-    return [add(tangent) if is_moving(tangent) else still(total) for total, tangent in pairs]
+    return [_add_rows_of(rows) if is_moving(rows) else still(total) for total, rows in pairs]
+
+
+def _add_rows_of(rows: Array) -> Array:
+    # A lone sum would take the work before it along into a slow library call.
+    return jnp.matmul(jnp.ones(rows.shape[-2], rows.dtype), rows, precision="highest")
 
 
 _add_rows = with_rule(_add_rows_together, _add_rows_apart)

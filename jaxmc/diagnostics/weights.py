@@ -53,7 +53,7 @@ def _log_weights(target: Native, proposal: Native, samples: Any) -> tuple[Array,
 
         def safely(given: Any) -> Array:
             densities, points = away_from_zero(given[:2], given[2], alive)
-            return jnp.where(alive, log_ratio(*densities, points), -jnp.inf)
+            return jnp.where(alive, log_ratio(densities[0], densities[1], points), -jnp.inf)
 
         return tangent_of(safely, primals, tangents)
 

@@ -25,7 +25,7 @@ from jaxmc.core.arguments import (
     require_room,
 )
 from jaxmc.core.columns import by_columns
-from jaxmc.core.compiled import batch_elements, compiled, is_traced
+from jaxmc.core.compiled import LONG_LOOP, batch_elements, compiled, is_traced, whole_loops
 from jaxmc.core.derivatives import poison
 from jaxmc.core.fusion import stored
 from jaxmc.core.jumps import smooth
@@ -171,12 +171,19 @@ class Native(Distribution):
     def _draw(self, stream: Stream, n: int) -> Any:
         return self._transform(stream.tails((n, self.uniform_dim), self._dtype))
 
+    def _in_rows(self, make: Callable[[Self, int], Any], n: int) -> Any:
+        """`make(self, n)`, which is shaped like n points, in the fastest arrangement."""
+        return make(self, n)
+
+    def _draw_batch(self, stream: Stream, n: int) -> Any:
+        return self._in_rows(lambda dist, rows: dist._draw(stream, rows), n)
+
     def _draw_all(self, stream: Stream, n: int, valid: Array) -> Any:
         """Any number of draws, made in batches that stay in cache."""
         return in_batches(
             n,
             self._width,
-            lambda index, _, size: poison(self._draw(stream.fold(index), size), valid),
+            lambda index, _, size: poison(self._draw_batch(stream.fold(index), size), valid),
         )
 
     def _log_prob(self, x: Any) -> Array:
@@ -240,9 +247,11 @@ class Native(Distribution):
 def in_batches(n: int, width: int, make: Callable[[Any, Any, int], Any]) -> Any:
     """n rows from `make(batch, start, size)`. The last batch overwrites part of the one before."""
     batches = -(-n // max(1, batch_elements() // 2 // width))
-    size = -(-n // batches)
-    if batches == 1:
+    if batches == 1 and (n < LONG_LOOP or n == whole_loops(n)):
         return make(0, 0, n)
+    batches = max(batches, 2)
+    size = -(-n // batches)
+    size = whole_loops(size) if size > 64 else size
     batch = jax.jit(lambda index, start: make(index, start, size))
     again = jax.checkpoint(lambda *place: stored(lambda: batch(*place)), prevent_cse=False)
 

@@ -1,5 +1,6 @@
 """The gamma distribution, and the beta and Dirichlet distributions that are ratios of it."""
 
+import functools
 from typing import Any
 
 import jax
@@ -8,6 +9,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxmc.core.arguments import Array, as_parameters
+from jaxmc.core.fusion import in_long_rows
 from jaxmc.core.jumps import smooth
 from jaxmc.core.special import incomplete, stirling
 from jaxmc.core.special.elementary import log, log1pmx, log_quotient, log_ratio
@@ -54,13 +56,13 @@ class Gamma(Univariate):
         return 0.0, jnp.inf
 
     def _log_prob(self, x: Array) -> Array:
-        a, rate, inside = self.concentration, self.rate, (x > 0) & (x < jnp.inf)
-        inner = jnp.where(inside, x, 1)
-        peak, mean = stirling.gamma_peak(a, stirling.error(a)), a / rate
-        z = log_quotient(inner, mean)
-        log_prob = peak - log(mean) + (a * log1pmx((rate * inner - a) * (1 / a), z) - z)
-        return on_support(
-            x, (x < 0) | (x == jnp.inf), jnp.where(inside, log_prob, _at_zero(a, rate))
+        shape = jnp.broadcast_shapes(x.shape, self._shape)
+        a, rate = self.concentration, self.rate
+        height = stirling.gamma_peak(a, stirling.error(a)) - log(a / rate)
+        if x.shape != shape or x.ndim <= len(self._shape) or not self._shape:
+            return _gamma_log_prob(x, a, rate, height)
+        return in_long_rows(
+            lambda p, shape: _gamma_log_prob(x.reshape(shape), *p), (a, rate, height), shape
         )
 
     def _z(self, x: Array) -> Array:
@@ -191,7 +193,17 @@ class Dirichlet(Native):
         )
 
     def _draw(self, stream: Stream, n: int) -> Array:
-        return _normalise(*gamma_parts(stream, self.concentration, (n, *self.concentration.shape)))
+        a = self.concentration
+        return _normalise(*in_long_rows(functools.partial(gamma_parts, stream), a, (n, *a.shape)))
+
+
+def _gamma_log_prob(x: Array, a: Array, rate: Array, height: Array) -> Array:
+    """Given its `height` at the mean."""
+    inside = (x > 0) & (x < jnp.inf)
+    inner = jnp.where(inside, x, 1)
+    z = log_quotient(inner, a / rate)
+    log_prob = height + (a * log1pmx((rate * inner - a) * (1 / a), z) - z)
+    return on_support(x, (x < 0) | (x == jnp.inf), jnp.where(inside, log_prob, _at_zero(a, rate)))
 
 
 @smooth

@@ -181,8 +181,10 @@ class Mixture(Univariate):
     def _probability(self, x: Array, upper: bool) -> Array:
         parts: list[Any] = self.components
         probs = normalise(self.weights, in_logs=False)[0]
-        total = sum(p * c._probability(x, upper) for p, c in zip(probs, parts, strict=True))
-        return total / sum(probs)  # Which is exactly 1 at the end of the support.
+        shares = [p * c._probability(x, upper) for p, c in zip(probs, parts, strict=True)]
+        return functools.reduce(jnp.add, shares) / sum(
+            probs
+        )  # Which is exactly 1 at the end of the support.
 
     def _log_tail(self, x: Array, upper: Any) -> Array:
         return jnp.minimum(self._blend(lambda c: c._log_tail_anywhere(x, upper)), 0)

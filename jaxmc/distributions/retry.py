@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxmc.core.arguments import Array, Shape
+from jaxmc.core.compiled import whole_loops
 from jaxmc.core.fusion import stored
 from jaxmc.core.packing import positions, put, take
 from jaxmc.points.stream import Stream
@@ -25,7 +26,7 @@ def until_accepted(
     The parameters must be valid: the loop ends only when every element has been accepted.
     """
     size, width = math.prod(shape), math.prod(shape[1:])
-    chunk = min(size, max(64, size // 64))
+    chunk = min(size, max(64, whole_loops(size // 64)))
     parameters = stored(lambda: parameters)
 
     def try_all(stream: Stream, parameters: Any, shape: Shape) -> Array:

@@ -1,7 +1,8 @@
 """One-dimensional distributions: tails and their inverses, in logs."""
 
 import math
-from typing import Any, ClassVar
+from collections.abc import Callable
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +11,9 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxmc.core.arguments import Array, Shape, as_floats, common_shape
-from jaxmc.core.compiled import batch_elements
+from jaxmc.core.compiled import LONG_LOOP, whole_loops
 from jaxmc.core.derivatives import implicit, in_place, poison
-from jaxmc.core.fusion import stored
+from jaxmc.core.fusion import in_long_rows, stored
 from jaxmc.core.jumps import smooth
 from jaxmc.core.search import first_float, first_integer
 from jaxmc.core.special.elementary import log
@@ -149,13 +150,21 @@ class Univariate(Native):
     def _draw(self, stream: Stream, n: int) -> Any:
         return self._quantile(stream.tails((n, *self._shape), self._dtype))
 
+    def _in_rows(self, make: Callable[[Self, int], Any], n: int) -> Any:
+        if not self._is_parametric:
+            return make(self, n)
+        return in_long_rows(lambda dist, shape: make(dist, shape[0]), self, (n, *self._shape))
+
     def _draw_all(self, stream: Stream, n: int, valid: Array) -> Any:
-        if self._closed_form:
-            signed = stream.tails((n, *self._shape), self._dtype)
-            return in_place(
-                lambda p, tail: poison(p[0]._quantile(tail), p[1]), (self, valid), signed
-            )
-        if n > 1 or self._width < batch_elements() // 2 or not self._is_parametric:
+        size = n * math.prod(self._shape)
+        if self._closed_form and (size < LONG_LOOP or size == whole_loops(size)):
+
+            def invert(dist: Univariate, rows: int) -> Array:
+                signed = stream.tails((rows, *dist._shape), dist._dtype)
+                return in_place(lambda p, u: poison(p[0]._quantile(u), p[1]), (dist, valid), signed)
+
+            return self._in_rows(invert, n)
+        if n > 1 or size < LONG_LOOP or not self._is_parametric:
             return super()._draw_all(stream, n, valid)
         return self._draw_one_each(stream, valid)
 

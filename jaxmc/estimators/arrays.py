@@ -98,7 +98,10 @@ def summary_of(
     rows, n = outputs_in(terms.values), terms.values.shape[1]
     # A bare mean needs no temporary as long as its terms, so it takes more of them at once.
     bare = kind is Kind.PLAIN and terms.valid is None and (rows == 1 or terms.values.ndim == 3)
-    size = even_size(n, max(256, batch_elements() * (8 if bare else 1) // rows))
+    largest = max(256, batch_elements() * (8 if bare else 1) // rows)
+    if not bare and even_size(n, n, overshoot=False) < n:  # Two even batches beat an odd one.
+        largest = min(largest, n * 3 // 4)
+    size = n if n <= largest else even_size(n, largest, overshoot=True)
     form = form_for(kind, n, size, rows, covariance)
     count = jnp.asarray(n if count is None else count, terms.values.dtype)
     return summarise(

@@ -54,7 +54,9 @@ def _bound(key: Array, problem: Problem, n: int, size: int, gradient: str) -> tu
         return jax.tree.map(lambda row: row.ravel()[:n], rows)
 
     def value(problem: Problem, stream: Stream) -> Array:
-        logs = joined(lambda i: problem.log_weights(problem.source._draw(stream.fold(i), size)))
+        logs = joined(
+            lambda i: problem.log_weights(problem.source._draw_batch(stream.fold(i), size))
+        )
         return _log_mean(logs)
 
     def rule(_: Array, primals: Any, tangents: Any) -> Array:
@@ -65,7 +67,7 @@ def _bound(key: Array, problem: Problem, n: int, size: int, gradient: str) -> tu
             source = problem.source if anchor is None else anchor
             logs, scores = joined(
                 lambda i: problem.moving_weights(
-                    source._draw(primals[1].fold(i), size), anchor, -jnp.inf
+                    source._draw_batch(primals[1].fold(i), size), anchor, -jnp.inf
                 )[2:]
             )
             bound = _log_mean(logs)

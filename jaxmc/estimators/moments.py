@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxmc.core.arguments import Array
@@ -137,11 +138,15 @@ def _summed(weights: Array, values: Array, centre: Array, terms: Terms, form: Fo
 def _by_lane(table: Array, lanes: int) -> tuple[Array, Array]:
     """The extremes when the draws are dealt into lanes."""
     table = lax.stop_gradient(table)
-    whole = table.shape[1] - table.shape[1] % lanes
-    dealt = stored(lambda: table[:, :whole]) if whole < table.shape[1] else table
-    highest, lowest = extremes(dealt.reshape(len(table), -1, lanes, *table.shape[2:]), axis=1)
-    rest = table[:, whole:]
-    return highest.at[:, : rest.shape[1]].max(rest), lowest.at[:, : rest.shape[1]].min(rest)
+    if table.shape[1] % lanes == 0:
+        return extremes(table.reshape(len(table), -1, lanes, *table.shape[2:]), axis=1)
+    # Dealing would need a copy, so a lane is a run of draws.
+    run = (1, -(-table.shape[1] // lanes), 1)[: table.ndim]
+    highest, lowest = (
+        lax.reduce_window(table, np.array(start, table.dtype), pick, run, run, "SAME")
+        for start, pick in ((-np.inf, lax.max), (np.inf, lax.min))
+    )
+    return highest, lowest
 
 
 def _add_up(summed: Array, frame: Frame, weights: Array, terms: Terms, form: Form) -> Sums:

@@ -7,7 +7,7 @@ from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from jaxmc.core.arguments import as_count, as_mesh, one_of
-from jaxmc.core.compiled import batch_elements
+from jaxmc.core.compiled import LONG_LOOP, batch_elements
 from jaxmc.core.estimate import COVARIANCE_BY_DEFAULT
 from jaxmc.diagnostics.tails import tail_size
 from jaxmc.estimators.moments import Form, Kind
@@ -83,7 +83,7 @@ def make_plan(
         groups = terms // points
         terms, size = groups * points, groups * min(points, _power_of_two(largest // groups))
     else:
-        size = even_size(terms, largest)
+        size = even_size(terms, largest, overshoot=not stops)
         terms -= terms % size if stops else 0
     if terms / size >= 2**30:
         raise ValueError(f"n = {n:,} needs over 2**30 batches: raise batch_size.")
@@ -103,7 +103,8 @@ def form_for(
     # With lanes that divide a batch, its extremes are taken in place.
     rows = range(max(1, math.ceil(size / wanted / 1.5)), math.floor(1.5 * size / wanted) + 1)
     nearest = sorted(
-        (r for r in rows[:4096] if size % r == 0), key=lambda r: abs(size / r - wanted)
+        (r for r in rows[:4096] if size % r == 0),
+        key=lambda r: (size // r % 2, abs(size / r - wanted)),
     )
     lanes = size // nearest[0] if nearest else wanted
     return Form(kind, lanes, keeps_covariance(covariance, outputs), groups)
@@ -125,11 +126,23 @@ def _lanes_wanted(terms: int, outputs: int) -> int:
     return min(max(8 * tail_size(terms), min(terms, 256)), max(256, 2**18 // outputs))
 
 
-def even_size(terms: int, largest: int) -> int:
-    """A batch size that divides the terms if a nearby one does, since then nothing is masked."""
+def even_size(terms: int, largest: int, overshoot: bool) -> int:
+    """A batch size that threads, lanes and rows all divide.
+
+    It divides the terms if a nearby one does, since then nothing is masked. If none does, equal
+    batches hold up to a thirty-second more than the terms with `overshoot`, and less without.
+    """
     fewest = -(-terms // largest)
-    counts = range(fewest, min(fewest + fewest // 2, fewest + 4096) + 1)
-    return next((terms // count for count in counts if terms % count == 0), -(-terms // fewest))
+    size = -(-terms // fewest)
+    counts = range(fewest, min(fewest + fewest // 2 + 1, fewest + 4096) + 1)
+    exact = (terms // count for count in counts if terms % count == 0)
+    if size < LONG_LOOP:
+        return next(exact, size)
+    step = _power_of_two(size // 32)
+    rounded = size + -size % step
+    if rounded > largest or not overshoot:
+        rounded = size - size % step
+    return next((size for size in exact if size % 200 == 0 or size % 256 == 0), rounded)
 
 
 def _power_of_two(limit: int) -> int:

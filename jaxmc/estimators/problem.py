@@ -150,14 +150,15 @@ class Problem(Node):
 def draw(source: Native, stream: Stream, index: Array, plan: Plan) -> Any:
     """The points of one batch."""
     if plan.method == "mc":
-        return source._draw(stream.fold(index), plan.size)
+        return source._draw_batch(stream.fold(index), plan.size)
     dim, groups = source.uniform_dim, plan.form.groups
     if plan.method == "sobol":
         tails = sobol_batch(stream, groups, index, plan.size // groups, dim, source._dtype)
     else:
         half = stream.fold(index).tails((plan.size, dim), source._dtype)
         tails = half * jnp.array([1, -1], half.dtype)[:, None, None]
-    return source._transform(tails.reshape(-1, dim))
+    draws = plan.size * plan.draws_per_term
+    return source._in_rows(lambda dist, rows: dist._transform(tails.reshape(rows, -1)), draws)
 
 
 def _finish(terms: Terms, index: Array, plan: Plan, baseline: Any) -> Terms:

@@ -157,9 +157,11 @@ def _judge(
     hits = hits_of(spread, peak)
     # Only a tail that few terms dominate raises a flag, so of many outputs only those are fitted.
     fitted: Any = lax.top_k(-hits, _MOST_FITS)[1] if rows > _MOST_FITS and groups == 1 else ...
-    ends = moments.highest, moments.lowest
+    top, bottom = moments.highest, moments.lowest
     lanes = stored(
-        lambda: _deviation(*(pick_rows(x, fitted) for x in ends), middle[fitted][:, None])
+        lambda: _deviation(
+            pick_rows(top, fitted), pick_rows(bottom, fitted), middle[fitted][:, None]
+        )
     )
     judged = [lanes, spread[fitted], noise[fitted]]
     if moments.heaviest is not None and moments.sums.weights is not None:
@@ -171,7 +173,7 @@ def _judge(
             256 * rounding(weight)[None],
         ]
         judged = [jnp.concatenate(pair) for pair in zip(judged, own, strict=True)]
-    tail = assess(*judged, most, rows + is_ratio)
+    tail = assess(judged[0], judged[1], judged[2], most, rows + is_ratio)
     hopeless = tail.heavy & (tail.shape > NO_ERROR_BAR)
     no_variance = (hopeless.any() & (hits < FEWEST_HITS)).at[fitted].set(hopeless[: len(lanes)])
 

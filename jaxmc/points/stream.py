@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 
 from jaxmc.core.arguments import Array, Shape
+from jaxmc.core.compiled import whole_loops
 from jaxmc.core.fusion import stored
 from jaxmc.core.node import Node
 from jaxmc.points import tails
@@ -61,7 +62,7 @@ class Stream(Node):
 
     def _generate(self, shape: Shape, bits: int, convert: Callable[[Array], Array]) -> Array:
         size, per_block = math.prod(shape), 128 // bits
-        blocks = -(-size // per_block)
+        blocks = whole_loops(size) // per_block
 
         def generate() -> Array:
             block = philox(self.key, (lax.broadcasted_iota(jnp.uint32, (blocks, 1), 0), *self.path))

@@ -2,12 +2,13 @@
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
 from jaxmc.core.arguments import Array, as_count, as_key, as_scalar, require_room
-from jaxmc.core.compiled import compiled
+from jaxmc.core.compiled import LONG_LOOP, compiled, whole_loops
 from jaxmc.core.derivatives import poison
 from jaxmc.core.fusion import stored
 from jaxmc.core.special.elementary import log_above
@@ -64,15 +65,16 @@ def sure_log_ratio(target: Native, proposal: Native, points: Any) -> tuple[Array
 
 
 def trial(stream: Stream, target: Native, proposal: Native, log_m: Array, size: int) -> Trial:
-    points = proposal._draw(stream.fold(0), size)
-    coins = stream.fold(1).tails((size,), log_m.dtype)
+    drawn = whole_loops(size) if size > LONG_LOOP else size
+    points = proposal._draw_batch(stream.fold(0), drawn)
+    coins = stream.fold(1).tails((drawn,), log_m.dtype)
 
     def test() -> tuple[Array, Array]:
         ratio, sure = sure_log_ratio(target, proposal, points)
         return log_above(coins) < ratio - log_m, jnp.where(jnp.isnan(sure), jnp.inf, sure)
 
     accepted, sure = stored(test)
-    return Trial(points, accepted, sure.max())
+    return Trial(jax.tree.map(lambda leaf: leaf[:size], points), accepted[:size], sure.max())
 
 
 def verdict(

@@ -8,7 +8,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxmc.core.arguments import Array, as_count, as_key, as_scalar, require_room
-from jaxmc.core.compiled import batch_elements, compiled, lanes_in_turn
+from jaxmc.core.compiled import batch_elements, compiled, lanes_in_turn, whole_loops
 from jaxmc.core.fusion import when
 from jaxmc.core.packing import positions, take
 from jaxmc.core.status import Status, first_fault, flag, report
@@ -61,10 +61,8 @@ def rejection_sample(
     budget = (
         10**9 + 100 * n if max_proposals is None else as_count("max_proposals", max_proposals, n)
     )
-    size = min(
-        max(2 * n, 1024), batch_elements() // 2 // Problem(source, None, density).width, budget
-    )
-    size = max(size, 1)
+    fitting = batch_elements() // 2 // Problem(source, None, density).width
+    size = min(whole_loops(max(min(max(2 * n, 1024), fitting), 1)), budget)
     given = None if log_m is None else as_scalar("log_m", log_m, source._dtype)
     draws = _sample(key, density, source, given, n, size, min(budget // size, 2**31 - 1))
     report(draws.status, draws._detail)
