@@ -15,9 +15,9 @@ from jaxmc.core.compiled import LONG_LOOP
 T = TypeVar("T")
 
 
-def when(needed: jax.Array, fn: Callable[[], T]) -> T:
+def when(needed: Any, fn: Callable[[], T]) -> T:
     """`fn()` if `needed`, under `vmap` in any lane; else zeros of its shape without the work."""
-    return _or_zeros(_in_any_lane(needed), fn)
+    return fn() if needed is True else _or_zeros(_in_any_lane(needed), fn)
 
 
 def stored(fn: Callable[[], T]) -> T:

@@ -209,6 +209,9 @@ class Native(Distribution):
         """The same distribution, arranged so that the first uniforms matter most."""
         return self
 
+    def _apply(self, method: str, *args: Any) -> Any:
+        return getattr(self, method)(*args)
+
     def _from_unit(self, u: Array) -> Any:
         inside = jnp.clip(u, jnp.finfo(u.dtype).tiny, 1 - jnp.finfo(u.dtype).epsneg)
         points = self._aligned()._transform(tails.from_unit(inside).reshape(-1, u.shape[-1]))
@@ -246,7 +249,7 @@ class Native(Distribution):
 
 def in_batches(n: int, width: int, make: Callable[[Any, Any, int], Any]) -> Any:
     """n rows from `make(batch, start, size)`. The last batch overwrites part of the one before."""
-    batches = -(-n // max(1, batch_elements() // 2 // width))
+    batches = -(-n // max(1, batch_elements() // 4 // width))
     if batches == 1 and (n < LONG_LOOP or n == whole_loops(n)):
         return make(0, 0, n)
     batches = max(batches, 2)
@@ -291,7 +294,7 @@ def evaluate(dist: Native, method: str, *args: Any) -> tuple[Any, Array]:
     """A private method's result, NaN for an invalid distribution, and the status."""
 
     def result(dist: Native, valid: Array, *args: Any) -> Any:
-        return poison(getattr(dist, method)(*args), valid)
+        return poison(dist._apply(method, *args), valid)
 
     status = _status(dist)
     return by_columns(result, elements(args))(dist, status == 0, *args), status

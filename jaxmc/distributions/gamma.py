@@ -9,6 +9,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxmc.core.arguments import Array, as_parameters
+from jaxmc.core.derivatives import moving_leaves, with_rule
 from jaxmc.core.fusion import in_long_rows
 from jaxmc.core.jumps import smooth
 from jaxmc.core.special import incomplete, stirling
@@ -47,10 +48,6 @@ class Gamma(Univariate):
 
     def _valid(self) -> Array:
         return positive(self.concentration, self.rate)
-
-    @property
-    def _width(self) -> int:
-        return 2 * super()._width  # Rejection holds more arrays than inversion does.
 
     def _bounds(self) -> tuple[Any, Any]:
         return 0.0, jnp.inf
@@ -107,10 +104,6 @@ class Beta(Univariate):
 
     def _valid(self) -> Array:
         return positive(self.a, self.b)
-
-    @property
-    def _width(self) -> int:
-        return 2 * super()._width
 
     def _bounds(self) -> tuple[Any, Any]:
         return 0.0, 1.0
@@ -200,10 +193,23 @@ class Dirichlet(Native):
 def _gamma_log_prob(x: Array, a: Array, rate: Array, height: Array) -> Array:
     """Given its `height` at the mean."""
     inside = (x > 0) & (x < jnp.inf)
-    inner = jnp.where(inside, x, 1)
-    z = log_quotient(inner, a / rate)
-    log_prob = height + (a * log1pmx((rate * inner - a) * (1 / a), z) - z)
+    log_prob = height + _fall(jnp.where(inside, x, 1), a, rate)
     return on_support(x, (x < 0) | (x == jnp.inf), jnp.where(inside, log_prob, _at_zero(a, rate)))
+
+
+def _fall_from_mean(x: Array, a: Array, rate: Array) -> Array:
+    z = log_quotient(x, a / rate)
+    return a * log1pmx((rate * x - a) * (1 / a), z) - z
+
+
+def _fall_tangent(fall: Array, primals: Any, tangents: Any) -> Array:
+    x, a, rate = primals
+    pull = a - 1 - rate * x
+    slopes = pull / x, log_ratio((rate * x - a) / a, x, a / rate) + 1 / a, pull / rate
+    return sum((slopes[i] * tangents[i] for i in moving_leaves(tangents)), jnp.zeros_like(fall))
+
+
+_fall = with_rule(_fall_from_mean, _fall_tangent)
 
 
 @smooth

@@ -130,7 +130,8 @@ class Truncated(Univariate):
     def _log_tail(self, x: Array, upper: Any) -> Array:
         window, shape = self._window(), jnp.broadcast_shapes(x.shape, self._shape, jnp.shape(upper))
         sides = jnp.array([False, True]).reshape(2, *(1,) * len(shape))
-        below, above = self.dist._log_tail_anywhere(jnp.broadcast_to(x, (2, *shape)), sides)
+        both = jnp.broadcast_to(x, (2, *shape))
+        below, above = stored(lambda: self.dist._log_tail_anywhere(both, sides))
         start = jnp.where(upper, below, window.below_low), jnp.where(upper, above, window.above_low)
         stop = (
             jnp.where(upper, window.below_high, below),

@@ -22,6 +22,7 @@ from jaxmc.points import tails
 from jaxmc.points.stream import Stream
 
 LARGEST_COUNT = 2**31 - 2
+_MANY_POINTS = 2**17
 
 
 class Univariate(Native):
@@ -111,6 +112,18 @@ class Univariate(Native):
         result = jnp.where(below | above, outside, self._log_tail(inner, upper))
         return jnp.where(jnp.isnan(x), jnp.nan, result)
 
+    def _apply(self, method: str, *args: Any) -> Any:
+        """Tails and quantiles that iterate hold dozens of arrays, so they go in batches."""
+        iterates = self._is_parametric and not (self._closed_form or self._shape)
+        if not iterates or method in ("_log_prob", "_from_unit") or args[0].size < _MANY_POINTS:
+            return super()._apply(method, *args)
+        flat = args[0].ravel()
+
+        def part(_: Any, start: Any, size: int) -> Array:
+            return getattr(self, method)(lax.dynamic_slice_in_dim(flat, start, size))
+
+        return in_batches(len(flat), 4, part).reshape(args[0].shape)
+
     def _cdf(self, x: Array) -> Array:
         return self._probability(x, upper=False)
 
@@ -179,9 +192,7 @@ class Univariate(Native):
             )
             return poison(own._draw(stream.fold(index), 1).ravel(), valid)
 
-        return in_batches(math.prod(shape), self._width // math.prod(shape), part).reshape(
-            1, *shape
-        )
+        return in_batches(math.prod(shape), 1, part).reshape(1, *shape)
 
     def _require_univariate(self, user: str) -> None:
         """Raise unless this instance has a CDF."""

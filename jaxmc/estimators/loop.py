@@ -19,7 +19,7 @@ from jaxmc.core.derivatives import still, tangent_of, with_rule
 from jaxmc.core.fusion import when
 from jaxmc.estimators import gradients
 from jaxmc.estimators.merging import accumulate, merge, nothing
-from jaxmc.estimators.moments import Frame, Moments, Sums, sums_in, tally
+from jaxmc.estimators.moments import Moments, Sums, sums_in, tally
 from jaxmc.estimators.plan import Plan
 from jaxmc.estimators.problem import Problem
 from jaxmc.points.stream import Stream
@@ -59,10 +59,10 @@ def run(
                 "fix n: the n of one run without derivatives will do."
             )
         problem, detach = gradients.choose(primals[0], tangents[0], plan.gradient)
-        frame = lax.stop_gradient(result[0].frame)
+        seen = lax.stop_gradient(result[0])
 
         def total(problem: Problem) -> Sums:
-            return _total(plan, detach, problem, primals[1], frame)
+            return _total(plan, detach, problem, primals[1], seen)
 
         zeros = still(result)
         return zeros[0]._replace(sums=tangent_of(total, problem, tangents[0])), *zeros[1:]
@@ -102,17 +102,17 @@ def _advance(plan: Plan, problem: Problem, stream: Stream, start: Any, stop: Any
 
 
 def _total(
-    plan: Plan, detach: gradients.Detach, problem: Problem, stream: Stream, frame: Frame
+    plan: Plan, detach: gradients.Detach, problem: Problem, stream: Stream, seen: Moments
 ) -> Sums:
     """The sums over all the batches, as a function to differentiate."""
 
-    def local(device: Any, devices: int, problem: Problem, stream: Stream, frame: Frame) -> Sums:
+    def local(device: Any, devices: int, problem: Problem, stream: Stream, seen: Moments) -> Sums:
         anchor = detach(problem.source)
 
         @jax.jit
         def batch(index: Array) -> Sums:
-            terms = problem.moving_terms(stream, index, plan, frame, anchor)
-            return sums_in(frame, terms, plan.form)
+            terms = problem.moving_terms(stream, index, plan, seen, anchor)
+            return sums_in(seen.frame, terms, plan.form)
 
         if plan.batches == devices == 1:
             return batch(jnp.int32(0))
@@ -131,7 +131,7 @@ def _total(
         mine = lax.scan(add, zeros, jnp.arange(-(-plan.batches // devices), dtype=jnp.int32))[0]
         return mine if plan.mesh is None else lax.psum(mine, plan.mesh.axis_names)
 
-    return _on_devices(plan, local)(problem, stream, frame)
+    return _on_devices(plan, local)(problem, stream, seen)
 
 
 def _on_devices(plan: Plan, local: Callable[..., Any]) -> Callable[..., Any]:

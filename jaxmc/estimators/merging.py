@@ -18,7 +18,10 @@ def nothing(like: Moments) -> Moments:
     zeros = jax.tree.map(jnp.zeros_like, like)
     frame = zeros.frame._replace(log_scale=zeros.frame.log_scale + jnp.finfo(zeros.highest).min)
     return zeros._replace(
-        frame=frame, highest=zeros.highest - jnp.inf, lowest=zeros.lowest + jnp.inf
+        frame=frame,
+        highest=zeros.highest - jnp.inf,
+        lowest=zeros.lowest + jnp.inf,
+        least_log=jax.tree.map(lambda zero: zero + jnp.inf, zeros.least_log),
     )
 
 
@@ -80,7 +83,9 @@ def merge(
     )
     lowest = extreme(jnp.minimum, a.lowest, b.lowest)
     cancelled = jax.tree.map(jnp.maximum, a.cancelled, b.cancelled)
-    return Moments(Frame(centre, unit, log_scale), sums, highest, lowest, heaviest, cancelled), lost
+    least_log = jax.tree.map(jnp.minimum, a.least_log, b.least_log)
+    frame = Frame(centre, unit, log_scale)
+    return Moments(frame, sums, highest, lowest, heaviest, least_log, cancelled), lost
 
 
 def _reframe(sums: Sums, stretch: Array, shift: Array, shrink: Array) -> Sums:

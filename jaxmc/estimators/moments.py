@@ -66,15 +66,16 @@ class Moments(NamedTuple):
     highest: Array  # A table with a lane in place of each draw.
     lowest: Array
     heaviest: Array | None  # By lane, the largest weight of a ratio.
+    least_log: Array | None  # The least log weight.
     cancelled: Array | None
 
 
 def tally(terms: Terms, form: Form) -> Moments:
     """The moments of one batch. Its sums carry the terms' derivatives."""
     zero = jnp.zeros((), terms.values.dtype)
-    log_scale = zero
-    if terms.log_weights is not None:
-        log_scale = jnp.maximum(lax.stop_gradient(terms.log_weights).max(), jnp.finfo(zero).min)
+    log_scale, least_log = zero, None
+    if (logs := lax.stop_gradient(terms.log_weights)) is not None:
+        log_scale, least_log = jnp.maximum(logs.max(), jnp.finfo(zero).min), logs.min()
     weights, values = _weigh(terms, form, log_scale)
     heaviest = None
     if form.kind is Kind.NORMALIZED:
@@ -97,7 +98,7 @@ def tally(terms: Terms, form: Form) -> Moments:
         unit += abs(highest[:, 0]).ravel()
     frame = Frame(centre, unit, log_scale)
     sums = _add_up(summed, frame, weights, terms, form)
-    return Moments(frame, sums, highest, lowest, heaviest, terms.cancelled)
+    return Moments(frame, sums, highest, lowest, heaviest, least_log, terms.cancelled)
 
 
 def sums_in(frame: Frame, terms: Terms, form: Form) -> Sums:

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from jaxmc.core.arguments import Array, elements, float_dtype
-from jaxmc.core.fusion import stored
+from jaxmc.core.fusion import stored, when
 from jaxmc.core.jumps import analyse
 from jaxmc.core.layout import to_rows, to_table
 from jaxmc.core.node import Node
@@ -18,7 +18,7 @@ from jaxmc.core.program import Program, programs_in
 from jaxmc.diagnostics.weights import log_ratio
 from jaxmc.distributions.base import Native
 from jaxmc.distributions.target import away_from_zero
-from jaxmc.estimators.moments import Frame, Terms
+from jaxmc.estimators.moments import Moments, Terms
 from jaxmc.estimators.plan import Plan
 from jaxmc.estimators.summary import Outputs
 from jaxmc.points.sobol import sobol_batch
@@ -113,32 +113,36 @@ class Problem(Node):
         return _finish(Terms(values, log_weights), index, plan, 0)
 
     def moving_weights(
-        self, points: Any, anchor: Native | None, least: Any
+        self, points: Any, anchor: Native | None, least: Any, doubt: Any = True
     ) -> tuple["Problem", Any, Array | None, Array | None]:
         """A problem and points that are safe to differentiate, log weights, and scores.
 
-        Log weights below `least` become −inf. An `anchor` is the source with some leaves detached,
-        from which the points came. The scores are zeros that carry the derivative of the log
-        density in those leaves.
+        Log weights below `least`, of which there are none without `doubt`, become −inf. An `anchor`
+        is the source with some leaves detached, from which the points came. The scores are zeros
+        that carry the derivative of the log density in those leaves.
         """
         problem, log_weights, scores = self, None, None
         if anchor is not None:
             change = self.source._log_density(points) - anchor._log_density(points)
             scores = (change - lax.stop_gradient(change)).astype(self.dtype)
         if self.target is not None:
-            alive: Any = lax.stop_gradient(self).log_weights(lax.stop_gradient(points)) > least
+            fixed: Any = lax.stop_gradient((self, points))
+            alive = ~when(doubt, lambda: ~(fixed[0].log_weights(fixed[1]) > least))
             problem, points = away_from_zero(self, points, alive)
             logs: Any = problem.log_weights(points)
             log_weights = jnp.where(alive, logs, -jnp.inf)
         return problem, points, log_weights, scores
 
     def moving_terms(
-        self, stream: Stream, index: Array, plan: Plan, frame: Frame, anchor: Native | None
+        self, stream: Stream, index: Array, plan: Plan, seen: Moments, anchor: Native | None
     ) -> Terms:
-        """The same terms as `terms`, safe to differentiate."""
+        """The same terms as `terms`, safe to differentiate, given the moments of the whole run."""
         points = draw(self.source if anchor is None else anchor, stream, index, plan)
+        frame = seen.frame
         least = frame.log_scale + np.log(jnp.finfo(self.dtype).tiny)
-        problem, points, log_weights, scores = self.moving_weights(points, anchor, least)
+        # A pair's weight may hide that one of the two has none.
+        doubt = seen.least_log is None or plan.draws_per_term > 1 or seen.least_log <= least + 1
+        problem, points, log_weights, scores = self.moving_weights(points, anchor, least, doubt)
         ratio = None if scores is None else jnp.exp(scores)
         if ratio is not None and log_weights is None and plan.method != "sobol":
             # The baseline is the mean of all the terms. This factor leaves each one's own out.
