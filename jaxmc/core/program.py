@@ -43,12 +43,6 @@ class Program(Node):
         self.values = [*copies, *numbers]
         self.code = _Code(closed.jaxpr, output, _rules_fingerprint(closed, specs))
 
-    @classmethod
-    def following_dtype(cls, name: str, fn: Callable[..., Any]) -> "Program":
-        """`fn` traced for a scalar of the float dtype that its own parameters imply."""
-        weak = cls(name, fn, jax.ShapeDtypeStruct((), float_dtype(), weak_type=True))
-        return cls(name, fn, jax.ShapeDtypeStruct((), float_dtype(*jax.tree.leaves(weak.output))))
-
     def __call__(self, *args: Any) -> Any:
         return self.code.run(self.values, jax.tree.leaves(args))
 
@@ -88,6 +82,12 @@ class Program(Node):
                 shapes += [v.aval.shape for v in inner if v.aval.shape[::-1] not in shared]
                 widest = max(widest, *map(math.prod, shapes), 1)
         return widest
+
+
+def implied_dtype(name: str, fn: Callable[..., Any]) -> np.dtype:
+    """The float dtype that the parameters of a function of one scalar imply."""
+    weak = Program(name, fn, jax.ShapeDtypeStruct((), float_dtype(), weak_type=True))
+    return float_dtype(*jax.tree.leaves(weak.output))
 
 
 def programs_in(tree: Any) -> list[Program]:

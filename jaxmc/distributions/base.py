@@ -84,6 +84,7 @@ class Native(Distribution):
     _shown: ClassVar[tuple[str, ...]] = ()
     _requirement: ClassVar[str] = ""
     _has_poles: ClassVar[bool] = False  # Whether the density may be infinite at an edge.
+    _crowding: ClassVar[int] = 4  # How many times smaller than usual a batch of its draws is.
 
     def sample(self, key: Array, shape: Any = (), *, mesh: Mesh | None = None) -> Any:
         """Independent draws, with `shape` in front of the axes of a point.
@@ -182,7 +183,7 @@ class Native(Distribution):
         """Any number of draws, made in batches that stay in cache."""
         return in_batches(
             n,
-            self._width,
+            self._crowding * self._width,
             lambda index, _, size: poison(self._draw_batch(stream.fold(index), size), valid),
         )
 
@@ -249,7 +250,7 @@ class Native(Distribution):
 
 def in_batches(n: int, width: int, make: Callable[[Any, Any, int], Any]) -> Any:
     """n rows from `make(batch, start, size)`. The last batch overwrites part of the one before."""
-    batches = -(-n // max(1, batch_elements() // 4 // width))
+    batches = -(-n // max(1, batch_elements() // width))
     if batches == 1 and (n < LONG_LOOP or n == whole_loops(n)):
         return make(0, 0, n)
     batches = max(batches, 2)

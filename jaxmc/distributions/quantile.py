@@ -10,7 +10,7 @@ from jax import lax
 from jaxmc.core.arguments import Array, Shape, float_dtype
 from jaxmc.core.derivatives import implicit
 from jaxmc.core.jumps import DRAW, analyse
-from jaxmc.core.program import Program
+from jaxmc.core.program import Program, implied_dtype
 from jaxmc.core.search import first_float
 from jaxmc.core.special.elementary import log
 from jaxmc.distributions.base import Distribution, over_points
@@ -49,8 +49,9 @@ class FromQuantile(Univariate):
     _jumps_inside = True
 
     def __init__(self, quantile: Function, isf: Function | None, log_prob: Function | None) -> None:
-        first = Program.following_dtype("quantile", quantile)
-        point, level = first.output, first.inputs[0]
+        level = jax.ShapeDtypeStruct((), implied_dtype("quantile", quantile))
+        first = Program("quantile", quantile, level)
+        point = first.output
         if not isinstance(point, jax.ShapeDtypeStruct):
             raise TypeError(f"quantile must return an array, not {type(point).__name__}.")
         # Array parameters make an array of independent coordinates, as in the built-in families.

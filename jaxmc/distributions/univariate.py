@@ -11,7 +11,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxmc.core.arguments import Array, Shape, as_floats, common_shape
-from jaxmc.core.compiled import LONG_LOOP, whole_loops
+from jaxmc.core.compiled import LONG_LOOP, batch_elements, whole_loops
 from jaxmc.core.derivatives import implicit, in_place, poison
 from jaxmc.core.fusion import in_long_rows, stored
 from jaxmc.core.jumps import smooth
@@ -22,7 +22,7 @@ from jaxmc.points import tails
 from jaxmc.points.stream import Stream
 
 LARGEST_COUNT = 2**31 - 2
-_MANY_POINTS = 2**17
+_ITERATING = 16  # About how many arrays an iteration holds.
 
 
 class Univariate(Native):
@@ -115,14 +115,14 @@ class Univariate(Native):
     def _apply(self, method: str, *args: Any) -> Any:
         """Tails and quantiles that iterate hold dozens of arrays, so they go in batches."""
         iterates = self._is_parametric and not (self._closed_form or self._shape)
-        if not iterates or method in ("_log_prob", "_from_unit") or args[0].size < _MANY_POINTS:
+        if not iterates or method in ("_log_prob", "_from_unit") or args[0].size * _ITERATING < batch_elements():
             return super()._apply(method, *args)
         flat = args[0].ravel()
 
         def part(_: Any, start: Any, size: int) -> Array:
             return getattr(self, method)(lax.dynamic_slice_in_dim(flat, start, size))
 
-        return in_batches(len(flat), 4, part).reshape(args[0].shape)
+        return in_batches(len(flat), _ITERATING, part).reshape(args[0].shape)
 
     def _cdf(self, x: Array) -> Array:
         return self._probability(x, upper=False)
@@ -192,7 +192,7 @@ class Univariate(Native):
             )
             return poison(own._draw(stream.fold(index), 1).ravel(), valid)
 
-        return in_batches(math.prod(shape), 1, part).reshape(1, *shape)
+        return in_batches(math.prod(shape), self._crowding, part).reshape(1, *shape)
 
     def _require_univariate(self, user: str) -> None:
         """Raise unless this instance has a CDF."""

@@ -6,12 +6,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
 from jaxmc.core.arguments import Array, as_count, as_floats, as_scalar, float_dtype, one_of
 from jaxmc.core.compiled import compiled, is_traced, lanes_in_turn
-from jaxmc.core.program import Program
+from jaxmc.core.program import implied_dtype
 from jaxmc.core.special.elementary import by_width
 from jaxmc.core.status import Status, first_fault, flag, report, union
 from jaxmc.distributions.tables.cells import halves_of
@@ -105,7 +106,7 @@ def _tabulate(
 ) -> Table:
     dtype = float_dtype(low, high)
     if dtype == jnp.float64:  # The function's own parameters may be float32.
-        dtype = float_dtype(low, high, Program.following_dtype(name, fn).inputs[0])
+        dtype = float_dtype(low, high, np.zeros((), implied_dtype(name, fn)))
     low, high = as_scalar("low", low, dtype), as_scalar("high", high, dtype)
     knots = as_floats(dtype, breakpoints=breakpoints)[0].reshape(-1)
     tolerance = as_scalar("u_tol", by_width(low, 1e-6, 1e-10) if u_tol is None else u_tol, dtype)

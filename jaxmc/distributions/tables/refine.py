@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxmc.core.arguments import Array
-from jaxmc.core.fusion import stored
+from jaxmc.core.fusion import stored, when
 from jaxmc.core.packing import take
 from jaxmc.core.special.elementary import log
 from jaxmc.core.status import Status, first_fault, flag
@@ -94,10 +94,12 @@ def _judge(
     granted = jnp.minimum(granted, room).astype(jnp.int32)
     parts = kept.astype(jnp.int32) + jnp.diff(granted, prepend=0)
 
-    invalid = ~(total > 0) | _undefined(
-        doubts, cells, halves, inverse.mass, (below, above), 1e-3 * tolerance * total
+    small = 1e-3 * tolerance * total
+    invalid = ~(total > 0) | (jnp.max(doubts.divergent) > small)
+    invalid |= when(
+        doubts.undefined.any(),
+        lambda: _undefined(doubts, cells, halves, inverse.mass, (below, above), small),
     )
-    invalid |= jnp.max(doubts.divergent) > 1e-3 * tolerance * total
     status = first_fault(
         flag(invalid, Status.INVALID_DENSITY),
         flag(~accurate, Status.TABLE_INACCURATE),

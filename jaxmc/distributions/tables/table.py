@@ -56,6 +56,7 @@ class Table(Univariate):
     _requirement = "low < high, and breakpoints that are not NaN"
     _jumps_inside = True
     _has_poles = True
+    _crowding = 1
 
     low: Array
     high: Array
