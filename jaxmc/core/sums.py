@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 
 from jaxmc.core.arguments import Array
+from jaxmc.core.compiled import LONG_LOOP
 from jaxmc.core.derivatives import is_moving, still, with_rule
 from jaxmc.core.fusion import stored
 
@@ -27,9 +28,7 @@ def sum_together(summands: Callable[..., Any], arrays: tuple[Any, ...], groups: 
     shape = jnp.broadcast_shapes((1, 1), *map(jnp.shape, arrays))
     if shape[1] == 1:
         return jax.tree.map(jnp.atleast_2d, summands(*arrays))
-    size = shape[1] // groups
-    # An even number of columns is what two threads can share.
-    rows = max(range(1, _FEW + 1), key=lambda r: (size % r == 0, r > 3 and size % (2 * r) == 0, r))
+    rows = _few_rows(shape[1] // groups)
     wide = len(shape) == 3
     if rows < 4 and groups == 1:
         parts = jax.tree.map(lambda x: x if x.ndim > 1 else x[None], summands(*arrays))
@@ -52,16 +51,30 @@ def sum_together(summands: Callable[..., Any], arrays: tuple[Any, ...], groups: 
     return jax.tree.map(finish, stored(partial_sums))
 
 
-def extremes(x: Array, axis: int) -> tuple[Array, Array]:
-    """The largest and the least along an axis, in one loop if it is short."""
-    if x.shape[axis] > _FEW:
-        return x.max(axis), x.min(axis)
-    starts = tuple(np.array([-np.inf, np.inf], x.dtype))
-    return stored(
-        lambda: lax.reduce(
-            (x, x), starts, lambda a, b: (lax.max(a[0], b[0]), lax.min(a[1], b[1])), (axis,)
+def extremes(table: Array, lanes: int) -> tuple[Array, Array]:
+    """The largest and the least in each lane, when axis 1 is dealt into lanes that divide it."""
+    starts = tuple(np.array([-np.inf, np.inf], table.dtype))
+
+    def dealt(x: Array, rows: int) -> Array:
+        return x.reshape(len(x), rows, -1, *x.shape[2:])
+
+    def reduced(pair: tuple[Array, Array], rows: int) -> tuple[Array, Array]:
+        operands = tuple(dealt(x, rows) for x in pair)
+        return lax.reduce(
+            operands, starts, lambda a, b: (lax.max(a[0], b[0]), lax.min(a[1], b[1])), (1,)
         )
-    )
+
+    pair, depth = (table, table), table.shape[1] // lanes
+    for _ in range(2):
+        if pair[0].size >= LONG_LOOP and (rows := _few_rows(depth, lanes)) > 1:
+            pair, depth = stored(functools.partial(reduced, pair, rows)), depth // rows
+    return dealt(pair[0], depth).max(axis=1), dealt(pair[1], depth).min(axis=1)
+
+
+def _few_rows(size: int, repeats: int = 1) -> int:
+    """A short divisor. If it can, it leaves an even number of columns for two threads to share."""
+    divisors = [rows for rows in range(1, _FEW + 1) if size % rows == 0]
+    return max(divisors, key=lambda rows: (rows > 3 and size // rows * repeats % 2 == 0, rows))
 
 
 def _add_rows_together(parts: list[Array]) -> list[Array]:

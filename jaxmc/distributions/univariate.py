@@ -115,7 +115,11 @@ class Univariate(Native):
     def _apply(self, method: str, *args: Any) -> Any:
         """Tails and quantiles that iterate hold dozens of arrays, so they go in batches."""
         iterates = self._is_parametric and not (self._closed_form or self._shape)
-        if not iterates or method in ("_log_prob", "_from_unit") or args[0].size * _ITERATING < batch_elements():
+        if (
+            not iterates
+            or method in ("_log_prob", "_from_unit")
+            or args[0].size * _ITERATING < batch_elements()
+        ):
             return super()._apply(method, *args)
         flat = args[0].ravel()
 

@@ -72,12 +72,12 @@ class Moments(NamedTuple):
 
 def tally(terms: Terms, form: Form) -> Moments:
     """The moments of one batch. Its sums carry the terms' derivatives."""
-    zero = jnp.zeros((), terms.values.dtype)
-    log_scale, least_log = zero, None
-    if (logs := lax.stop_gradient(terms.log_weights)) is not None:
-        log_scale, least_log = jnp.maximum(logs.max(), jnp.finfo(zero).min), logs.min()
-    weights, values = _weigh(terms, form, log_scale)
-    heaviest = None
+    log_scale, least_log, heaviest = jnp.zeros((), terms.values.dtype), None, None
+    if (logs := _live_logs(terms)) is not None:
+        high, low = _by_lane(logs[None], form.lanes)
+        log_scale, least_log = jnp.maximum(high.max(), jnp.finfo(logs).min), low.min()
+        heaviest = jnp.exp(high - log_scale) if form.kind is Kind.NORMALIZED else None
+    weights, values = _weigh(terms.values, logs, form, log_scale)
     if form.kind is Kind.NORMALIZED:
         w, f = lax.stop_gradient((weights, values))
         top, bottom = sum_together(
@@ -85,7 +85,6 @@ def tally(terms: Terms, form: Form) -> Moments:
         )
         centre = (top / usable(bottom))[:, 0]
         summed = stored(lambda: _summed(weights, values, centre, terms, form))
-        heaviest = _by_lane(w[None], form.lanes)[0]
     else:
         head = lax.stop_gradient(values[:, : 128 if values.ndim == 2 else 16])
         centre = (head[:, 0] + jnp.mean(head - head[:, :1], axis=1)).ravel()
@@ -103,17 +102,22 @@ def tally(terms: Terms, form: Form) -> Moments:
 
 def sums_in(frame: Frame, terms: Terms, form: Form) -> Sums:
     """The sums of one batch in a frame that is already known."""
-    weights, values = _weigh(terms, form, frame.log_scale)
+    weights, values = _weigh(terms.values, _live_logs(terms), form, frame.log_scale)
     return _add_up(_summed(weights, values, frame.centre, terms, form), frame, weights, terms, form)
 
 
-def _weigh(terms: Terms, form: Form, log_scale: Array) -> tuple[Array, Array]:
+def _live_logs(terms: Terms) -> Array | None:
+    logs, valid = terms.log_weights, terms.valid
+    if logs is None or valid is None:
+        return logs
+    return stored(lambda: jnp.where(valid, logs, -jnp.inf))
+
+
+def _weigh(values: Array, logs: Array | None, form: Form, log_scale: Array) -> tuple[Array, Array]:
     """The weights, and the values with weights applied unless the estimate is a ratio."""
-    logs, values = terms.log_weights, terms.values
     if logs is None:
         return jnp.ones((), values.dtype), values
-    valid = True if terms.valid is None else terms.valid
-    weights = stored(lambda: jnp.where(valid, jnp.exp(logs - log_scale), 0))
+    weights = stored(lambda: jnp.exp(logs - log_scale))
     if form.kind is Kind.EVIDENCE:
         return weights, weights[None]
     if form.kind is Kind.NORMALIZED:
@@ -140,7 +144,7 @@ def _by_lane(table: Array, lanes: int) -> tuple[Array, Array]:
     """The extremes when the draws are dealt into lanes."""
     table = lax.stop_gradient(table)
     if table.shape[1] % lanes == 0:
-        return extremes(table.reshape(len(table), -1, lanes, *table.shape[2:]), axis=1)
+        return extremes(table, lanes)
     # Dealing would need a copy, so a lane is a run of draws.
     run = (1, -(-table.shape[1] // lanes), 1)[: table.ndim]
     highest, lowest = (
