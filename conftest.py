@@ -1,7 +1,5 @@
 """Settings for the tests and the doctests."""
 
-import os
-
 import jax
 import jax.numpy as jnp
 import pytest
@@ -9,9 +7,11 @@ from hypothesis import settings
 
 import jaxmc
 
-# The tests mostly trace and compile. With a worker on each core, splitting a program for parallel
-# compilation only costs time. The machine code is the same.
-os.environ["XLA_FLAGS"] = os.getenv("XLA_FLAGS", "") + " --xla_cpu_parallel_codegen_split_count=1"
+OPTIMISED = {
+    *("test_stream", "test_sobol", "test_families", "test_tails", "test_categorical"),
+    *("test_table_sweep", "test_drawing", "test_arrays", "test_calibration"),
+}
+
 jax.config.update("jax_num_cpu_devices", 8)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -40,6 +40,9 @@ def dtype(request):
 
 
 @pytest.fixture(autouse=True, scope="module")
-def _release_compiled_code():
+def _compile_to_suit(request):
+    """The tests mostly compile. Those that are not about rounding skip LLVM's optimiser."""
+    optimised = request.path.stem in OPTIMISED
+    jax.config.update("jax_disable_most_optimizations", not optimised)
     yield
     jax.clear_caches()  # Thousands of live programs would exhaust the process's memory maps.

@@ -48,9 +48,10 @@ class Clusters(Native):
 
 
 class ShiftedNormals(Clusters):
-    """Spherical normals, none narrower than the standard one, which is the broad component.
+    """Spherical normals, none narrower than the standard one.
 
-    With so few parameters the fit holds up in a hundred dimensions.
+    With so few parameters the fit holds up in a hundred dimensions. The broad component is centred,
+    and reaches as far as the others in every direction, so that a region they miss is still drawn.
     """
 
     def __init__(self, weights: Array, locs: Array, scales: Array) -> None:
@@ -77,11 +78,13 @@ class ShiftedNormals(Clusters):
         }
         return self._replace(**parts | {"weights": parts["weights"] / 2})
 
-    def _with_standard(self) -> tuple[Array, Array]:
-        return jnp.pad(self.locs, ((0, 1), (0, 0))), jnp.append(self.scales, 1)
+    def _with_broad(self) -> tuple[Array, Array]:
+        reach = _matmul(self.weights, (self.locs**2).sum(axis=1))
+        broad = jnp.sqrt(1 + reach / self._dim)
+        return jnp.pad(self.locs, ((0, 1), (0, 0))), jnp.append(self.scales, broad)
 
     def _transform(self, tails: Array) -> Array:
-        (locs, scales), k = self._with_standard(), pick(defended(self.weights), tails[:, -1])
+        (locs, scales), k = self._with_broad(), pick(defended(self.weights), tails[:, -1])
         z = stored(lambda: normal.quantile(tails))[:, :-1]
         return stored(lambda: take(locs, k) + take(scales, k)[:, None] * z)
 
@@ -93,7 +96,7 @@ class ShiftedNormals(Clusters):
         )
 
     def _component_logs(self, rows: Array) -> Array:
-        locs, scales = self._with_standard()
+        locs, scales = self._with_broad()
         heights = jnp.log(defended(self.weights)) - self._dim * (jnp.log(scales) + LOG_TWO_PI / 2)
         return stored(
             lambda: heights[:, None] - self._squares(locs, rows) / (2 * scales**2)[:, None]

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxmc.adaptive.clusters import ShiftedNormals
-from jaxmc.adaptive.tempering import finite, temper
+from jaxmc.adaptive.tempering import blend, finite, temper, weigh
 from jaxmc.core.arguments import Array, as_count, as_key
 from jaxmc.core.compiled import compiled, is_traced, whole_loops
 from jaxmc.core.estimate import Count, Estimate
@@ -27,11 +27,13 @@ from jaxmc.points.stream import Stream
 
 MOST_DIMENSIONS = 2000
 _COMPONENTS = 8
-_SCOUTS = 32
+_SCOUTS = 48
 _SCOUT_SPREAD = 2.5
+_EM_STEPS = 12
+_CLAIM = 1.7  # The scale at which a scout claims draws.
 _ELITE = 0.15  # The share of a round's draws that set its level.
 _MOST_ROUNDS = 24
-_SETTLING_ROUNDS = 4
+_SETTLING_ROUNDS = 8  # At level 0. One whose weights are even counts twice.
 
 
 def rare_event(
@@ -129,9 +131,10 @@ def _fit(
         reached = jnp.sum(values <= 0) >= _ELITE * size
         elite = values <= jnp.where(reached, 0, level)
         logs = -0.5 * (z * z).sum(axis=1) - last.model._log_density(z)
-        weights, _ = temper(0, finite(jnp.where(elite, logs, -jnp.inf)), _ELITE * size / 8)
+        logs = finite(jnp.where(elite, logs, -jnp.inf))
+        weights, even = temper(0, logs, _ELITE * size / 8)[0], weigh(logs)[1] > size / 20
         model = lax.fori_loop(0, 3, lambda _, model: model.refit(z, weights), last.model)
-        return _Round(model, last.number + 1, last.settled + reached)
+        return _Round(model, last.number + 1, last.settled + reached + (reached & even))
 
     def run(start: _Round, settled: int, most: int) -> _Round:
         return lax.while_loop(
@@ -161,14 +164,33 @@ def _scouts(z: Array, failed: Array, count: int) -> ShiftedNormals:
     starts = lax.scan(least_like_the_rest, jnp.full(len(z), -1, z.dtype), length=count)[1]
     ones, weights = jnp.ones(count, z.dtype), failed.astype(z.dtype) / jnp.maximum(failed.sum(), 1)
 
-    def cluster(_: Array, model: ShiftedNormals) -> ShiftedNormals:
-        return model._replace(locs=model.refit(z, weights).locs)
-
     # Shrunk, since in many dimensions a single draw is mostly noise.
-    starts *= min(1, 2 / z.shape[1] ** 0.5)
+    shrink = min(1, 2 / z.shape[1] ** 0.5)
     # Copies of a component stay copies, so few failures make few clusters, each well located.
-    starts = starts[
-        jnp.arange(count) % jnp.clip(failed.sum() // (2 * z.shape[1]), 2, max(count, 2))
-    ]
-    wide = ShiftedNormals(ones / count, starts, _SCOUT_SPREAD * ones)
-    return lax.fori_loop(0, 12, cluster, wide)._replace(scales=ones)
+    distinct = jnp.clip(failed.sum() // (2 * z.shape[1]), 2, max(count, 2))
+    number = jnp.arange(count)
+    scouting = ShiftedNormals(ones[:1], jnp.zeros_like(z[:1]), _SCOUT_SPREAD * ones[:1])
+    centred = scouting._component_logs(z)[0]
+
+    def reseeded(model: ShiftedNormals) -> tuple[ShiftedNormals, Array]:
+        """EM lets two components share a cluster: move one to the failure least accounted for."""
+        gain = jnp.where(failed, blend(model._component_logs(z)[:-1]) - centred, jnp.inf)
+        gaps = ((model.locs[:, None] - model.locs) ** 2).sum(axis=2)
+        gaps = jnp.where(number[:, None] > number, gaps, jnp.inf).min(axis=1)
+        spare = jnp.argmin(jnp.where(number < distinct, gaps, jnp.inf))
+        moves = (gain.min() < 0) & (gaps[spare] < _SCOUT_SPREAD**2)
+        place = jnp.where(moves, shrink * z[jnp.argmin(gain)], model.locs[spare])
+        return model._replace(locs=model.locs.at[spare].set(place)), moves
+
+    def cluster(now: _Round) -> _Round:
+        # Narrower components claim their draws outright, which keeps clusters from merging.
+        sharp = now.model._replace(scales=_CLAIM * ones)
+        model = now.model._replace(locs=sharp.refit(z, weights).locs)
+        due = (now.number >= _EM_STEPS) & (now.number < 4 * _EM_STEPS) & (now.number % 2 == 0)
+        model, moved = lax.cond(due, reseeded, lambda model: (model, jnp.bool_(False)), model)
+        return _Round(model, now.number + 1, jnp.where(moved, _EM_STEPS // 2, now.settled + 1))
+
+    wide = ShiftedNormals(ones / count, shrink * starts[number % distinct], _SCOUT_SPREAD * ones)
+    start = _Round(wide, jnp.int32(0), jnp.int32(0))
+    end = lax.while_loop(lambda now: now.settled <= _EM_STEPS, cluster, start)
+    return end.model._replace(scales=ones)

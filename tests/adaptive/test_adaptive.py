@@ -111,10 +111,10 @@ RARE = {
         lambda: mc.Normal(jnp.zeros(10), 1),
         2 * stats.norm.sf(5),
     ),
-    "ten regions": (
+    "twenty regions": (
         lambda x: 5.5 - x.max(),
-        lambda: mc.Normal(jnp.zeros(10), 1),
-        10 * stats.norm.sf(5.5),
+        lambda: mc.Normal(jnp.zeros(20), 1),
+        20 * stats.norm.sf(5.5),
     ),
     "not rare": (lambda x: x - 2, lambda: mc.Gamma(2), stats.gamma(2).cdf(2)),
 }

@@ -73,3 +73,10 @@ def test_resampling_bad_weights(logs, cause):
     with pytest.raises(mc.MonteCarloError, match=cause):
         mc.resample(KEY, logs, n=3)
     assert jax.jit(lambda logs: mc.resample(KEY, logs, n=3))(jnp.array(logs)).tolist() == [-1] * 3
+
+
+def test_one_draw_from_each_of_many_rows():
+    probs, rows = np.array([0.5, 0, 0.3, 0.199, 0.001]), 200_000
+    counts = np.bincount(mc.Categorical(np.tile(probs, (rows, 1))).sample(KEY))
+    assert counts[1] == 0
+    assert stats.chisquare(counts[probs > 0], rows * probs[probs > 0]).pvalue > LEAST_P

@@ -121,3 +121,12 @@ def test_from_quantile():
         mc.importance(KEY, jnp.log, mc.Exponential(1), dist, n=100)
     with pytest.raises(mc.MonteCarloError, match="never decreases"):
         pareto(-3.0)
+
+
+def test_a_mixture_of_one_family_draws_each_component_with_its_own_parameters():
+    dist = mc.Mixture([0.3, 0, 0.7], [mc.Gamma(0.5, 2), mc.Gamma(99), mc.Gamma(9, 1)])
+
+    def cdf(x):
+        return 0.3 * stats.gamma(0.5, scale=0.5).cdf(x) + 0.7 * stats.gamma(9).cdf(x)
+
+    assert ks_p(dist.sample(KEY, 200_001), cdf) > LEAST_P

@@ -240,3 +240,25 @@ def test_the_shape_derivative_of_each_gamma_draw(x64):
         x, found = map(np.asarray, slopes(a))
         up, down = (stats.gamma(a * (1 + h)).ppf(stats.gamma(a).cdf(x)) for h in (1e-5, -1e-5))
         np.testing.assert_allclose(found, (up - down) / (2e-5 * a), rtol=1e-5)
+
+
+def test_short_vectors_keep_each_coordinate_to_its_own_parameters():
+    a = np.arange(1.0, 11)
+    assert_mean(mc.Normal(a, 0.1).sample(KEY, 4096), a)
+    draws = mc.Gamma(a, 2).sample(KEY, 4096)
+    assert_mean(draws, a / 2)
+    np.testing.assert_allclose(
+        mc.Gamma(a, 2).log_prob(draws), stats.gamma(a, scale=0.5).logpdf(draws), atol=2e-5
+    )
+
+
+def test_an_odd_number_of_draws_repeats_none(x64):
+    draws = mc.Exponential(1).sample(KEY, 50_001)
+    assert len(np.unique(draws)) == 50_001 and ks_p(draws, stats.expon.cdf) > LEAST_P
+
+
+def test_a_large_covariance_is_solved_rightly():
+    cov = 0.6 ** abs(np.subtract.outer(np.arange(130), np.arange(130)))
+    x = np.random.default_rng(0).normal(size=(2, 3, 130))
+    expected = stats.multivariate_normal(np.ones(130), cov).logpdf(x)
+    np.testing.assert_allclose(mc.MultivariateNormal(1, cov).log_prob(x), expected, rtol=1e-5)

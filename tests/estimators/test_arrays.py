@@ -166,3 +166,30 @@ def test_long_arrays_and_their_derivatives():
     slopes = jax.grad(lambda logs: mc.weighted_mean(x, logs).value)(logs)
     np.testing.assert_allclose(slopes, w * (x - mean), atol=1e-12)
     assert mc.mean(np.sort(x)).value == approx(x.mean(dtype=float), rel=1e-6)
+
+
+@pytest.mark.parametrize("shape", [(20011,), (9973, 3), (1009, 70), (16001, 70)])
+def test_any_length_and_any_number_of_outputs(shape):
+    rng = np.random.default_rng(1)
+    x, logs = rng.uniform(size=shape) + np.arange(np.prod(shape[1:])), rng.uniform(size=shape[0])
+    w = special.softmax(logs)
+    plain, weighted = mc.mean(x), mc.weighted_mean(x, logs)
+    np.testing.assert_allclose(plain.value, x.mean(0), rtol=2e-6)
+    np.testing.assert_allclose(plain.stderr, x.std(0, ddof=1) / len(x) ** 0.5, rtol=1e-4)
+    np.testing.assert_allclose(weighted.value, w @ x, rtol=2e-6)
+    np.testing.assert_allclose(weighted.stderr, np.sqrt(w**2 @ (x - w @ x) ** 2), rtol=1e-4)
+
+
+def test_one_heavy_tail_among_many_outputs_is_found():
+    x = np.random.default_rng(2).uniform(size=(4000, 300))
+    x[:, 123] **= -1.5
+    with pytest.warns(mc.MonteCarloWarning, match="heavy tail"):
+        estimate = mc.mean(x)
+    assert np.flatnonzero(np.isinf(estimate.stderr)).tolist() == [123]
+
+
+def test_delta_over_many_inputs_keeps_the_second_order_only_where_it_leads():
+    cov = 1e-4 * 0.5 ** abs(np.subtract.outer(np.arange(60), np.arange(60)))
+    flat, steep = (mc.delta(lambda x: x @ x, np.full(60, at), cov=cov) for at in (0.0, 1.0))
+    assert flat.stderr == approx(np.sqrt(2 * np.trace(cov @ cov)), rel=0.25)
+    assert steep.stderr == approx(2 * np.sqrt(cov.sum()), rel=1e-5)

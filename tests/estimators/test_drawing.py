@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.scipy.stats import norm
-from scipy import stats
+from scipy import special, stats
 
 import jaxmc as mc
 from tests.support import KEY, approx, assert_mean, assert_near, covered, keys
@@ -310,3 +310,25 @@ def test_poles_of_an_array_are_checked_too():
     assert_near(run(0.4, 0.3), 1 / 3), assert_near(run(0.01, 0.01), 1 / 3)
     with pytest.raises(mc.MonteCarloError, match="than floats resolve"):
         run(0.02, 0.01)
+
+
+def test_a_prime_n_counts_each_draw_once():
+    n = 100_003
+    estimate = mc.expectation(KEY, lambda x: x < 0.3, mc.Uniform(0, 1), n=n)
+    hits, p = float(estimate.value) * n, float(estimate.value)
+    assert estimate.n == n and hits == pytest.approx(round(hits), abs=0.02)
+    assert estimate.variance == approx(p * (1 - p) / (n - 1), rel=1e-5)
+    assert_near(estimate, 0.3)
+
+
+def test_many_weighted_outputs_and_their_derivative():
+    powers = np.linspace(0.5, 2, 40)
+
+    def moments(rate):
+        target = mc.Exponential(rate)
+        return mc.self_normalized(KEY, lambda x: x**powers, target, mc.Exponential(1), n=100_003)
+
+    estimate, slope = jax.jvp(moments, (2.0,), (1.0,))
+    truth = special.gamma(1 + powers) / 2**powers
+    assert_near(estimate, truth, 0.004)
+    np.testing.assert_allclose(slope.value, -powers / 2 * truth, rtol=0.025)
