@@ -192,7 +192,7 @@ ROWS = {
     "multivariate normal, 1,000": Row(_multivariate(1000), largest=10**7),
     "multivariate t, 10": Row(_multivariate(10, 6.0), slow_in_jax=True),
     "mixture": Row(mixture),
-    "truncated gamma": Row(truncated_gamma, largest=4 * 10**5),
+    "truncated gamma": Row(truncated_gamma, largest=10**7, slow_peers=True),
     "from_quantile": Row(from_quantile),
     "from_uniform": Row(from_uniform),
     "from_cdf": Row(from_cdf),

@@ -209,12 +209,15 @@ def _table(method: str) -> Maker:
     return row
 
 
-_ITERATED = 4 * 10**5  # The most points for functions that take some peers a microsecond each.
+def _dear(make: Maker, target: float = 1) -> Row:
+    """A row that takes some peer a microsecond a point."""
+    return Row(make, target, largest=10**7, slow_peers=True)
+
+
 ROWS = {
     **{
         f"{name} log_prob": Row(
-            _evaluation(name, "log_prob"),
-            largest=10**7 if "1,000" in name else _ITERATED if name == "categorical" else 10**8,
+            _evaluation(name, "log_prob"), largest=10 ** (7 if "1,000" in name else 8)
         )
         for name in FAMILIES
     },
@@ -225,17 +228,16 @@ ROWS = {
     },
     "normal sf": Row(_evaluation("normal", "sf")),
     **{
-        f"{name} cdf": Row(_evaluation(name, "cdf"), largest=_ITERATED, slow_in_jax=True)
-        for name in ("gamma", "beta", "student t", "poisson", "binomial")
+        f"{name} cdf": _dear(_evaluation(name, "cdf"))
+        for name in ("gamma", "beta", "student t", "poisson", "binomial", "truncated normal")
     },
-    "truncated normal cdf": Row(_evaluation("truncated normal", "cdf"), largest=10**4),
-    "table cdf": Row(_table("cdf"), largest=10**4),
+    "table cdf": _dear(_table("cdf")),
     "normal quantile": Row(_evaluation("normal", "quantile")),
     "normal isf": Row(_evaluation("normal", "isf")),
     **{
-        f"{name} quantile": Row(_evaluation(name, "quantile"), 2, largest=10**5)
+        f"{name} quantile": _dear(_evaluation(name, "quantile"), 2)
         for name in ("gamma", "beta", "student t")
     },
-    "poisson quantile": Row(_evaluation("poisson", "quantile"), largest=10**5),
+    "poisson quantile": _dear(_evaluation("poisson", "quantile")),
     "table quantile": Row(_table("quantile")),
 }

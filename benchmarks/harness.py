@@ -59,6 +59,7 @@ class Row(NamedTuple):
     target: float = 1  # The ratio wanted in float32 on the CPU.
     largest: int = 10**8  # The n at which memory or patience ends; 1 if the size is fixed.
     slow_in_jax: bool = False  # Whether plain JAX takes so long that it is timed on a small n.
+    slow_peers: bool = False  # The same for all the peers.
 
 
 def scaled(data: Any, t: Any) -> Any:

@@ -1,7 +1,13 @@
-"""Results as Markdown tables."""
+"""Results as Markdown tables.
 
+python benchmarks/report.py old.json new.json   # one table from the JSON of several runs
+"""
+
+import json
 import statistics
+import sys
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 
@@ -50,34 +56,35 @@ def throughput_line(result: dict[str, Any]) -> list[str]:
 
 def throughput(results: list[dict[str, Any]]) -> str:
     """A full table for each setting; or, for many settings, one table of ratios."""
-    settings: dict[tuple[str, int, str], dict[str, Any]] = {}
+    settings: dict[str, dict[str, Any]] = {}
     for result in results:
-        settings.setdefault((result["dtype"], result["n"], result["interface"]), {})[
-            result["row"]
-        ] = result
+        setting = "{interface}, n = {n:.0e}, {dtype}, JAX {jax}".format(**result)
+        settings.setdefault(setting.replace("e+0", "e"), {})[result["row"]] = result
     if len(settings) > 2:
-        header = "|".join(["row", *(f"{d}, {n:.0e}, {interface}" for d, n, interface in settings)])
         names = dict.fromkeys(result["row"] for result in results)
-        return table(
-            header,
-            ([name, *(_brief(own.get(name)) for own in settings.values())] for name in names),
-        )
+        lines = ([name, *(_brief(own.get(name)) for own in settings.values())] for name in names)
+        return table("|".join(["row", *settings]), lines)
     header = "row|jaxmc, ns|fastest peer, ns|ratio|target|JAX Philox, ns|others, ns"
     header += "|first call, s|cores"
     return "\n\n".join(
-        f"{dtype}, n = {n:,}, {interface}:\n\n{table(header, map(throughput_line, own.values()))}"
-        for (dtype, n, interface), own in settings.items()
+        f"{setting}:\n\n{table(header, map(throughput_line, own.values()))}"
+        for setting, own in settings.items()
     )
 
 
 def _brief(result: dict[str, Any] | None) -> str:
-    """The ratio to the fastest peer, plain JAX with a Philox key included."""
-    if result is None or not result["ratio"]:
+    """The ratio to the fastest peer, plain JAX with a Philox key included.
+
+    With no peer it is jaxmc's nanoseconds, in brackets. A dagger marks a row run at a smaller n.
+    """
+    if result is None:
         return ""
-    ratio = min(
-        result["ratio"], result["ns"].get("JAX Philox", float("inf")) / result["ns"]["jaxmc"]
-    )
-    return f"{ratio:.1f}" if ratio >= 1 else f"**{ratio:.2f}**"
+    ns = result["ns"]
+    if not result["ratio"]:
+        return f"({number(ns['jaxmc'])})"
+    ratio = min(result["ratio"], ns.get("JAX Philox", float("inf")) / ns["jaxmc"])
+    text = f"{ratio:.0f}" if ratio >= 10 else f"{ratio:.1f}" if ratio >= 1 else f"**{ratio:.2f}**"
+    return text + ("†" if 1 < result["n_run"] < result["n"] // 4 else "")
 
 
 def memory_floor(results: list[dict[str, Any]], bytes_per_second: float) -> str:
@@ -119,3 +126,8 @@ def limits(lines: list[Any]) -> str:
         return [what, text if figure <= limit else f"**{text}**", f"{limit:g} {unit}"]
 
     return table("what|measured|limit", (line(*one) for one in lines))
+
+
+if __name__ == "__main__":
+    runs = (json.loads(Path(name).read_text(encoding="utf-8")) for name in sys.argv[1:])
+    print(throughput([result for run in runs for result in run["throughput"]]))

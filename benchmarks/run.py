@@ -1,7 +1,7 @@
 """Time jaxmc beside its peers, on whatever backend JAX finds. It needs no install.
 
 python benchmarks/run.py                              # time for each draw
-python benchmarks/run.py --rows gamma table --n 1e3 1e6 --interface direct vmap grad
+python benchmarks/run.py --rows "gamma*" table --n 1e3 1e6 --interface direct vmap grad
 python benchmarks/run.py --suite accuracy limits --json results.json --markdown results.md
 """
 
@@ -11,6 +11,7 @@ import json
 import os
 import platform
 import sys
+from fnmatch import fnmatch
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
@@ -31,15 +32,11 @@ def arguments() -> argparse.Namespace:
     )
     add = parser.add_argument
     add("--suite", nargs="+", choices=["throughput", "accuracy", "limits"], default=["throughput"])
-    add("--rows", nargs="+", default=[""], help="run the rows whose names start with any of these")
-    add(
-        "--n",
-        nargs="+",
-        type=lambda text: int(float(text)),
-        default=[4 * 10**6 if on_cpu() else 10**8],
-    )
+    add("--rows", nargs="+", default=["*"], help="names of rows, with * for any text")
+    add("--n", nargs="+", type=float, default=[4e6 if on_cpu() else 1e8])
     add("--dtype", nargs="+", choices=["float32", "float64"], default=["float32"])
     add("--interface", nargs="+", choices=throughput.INTERFACES, default=["direct"])
+    add("--cells", nargs="+", metavar="INTERFACE:N:DTYPE", help="in place of every combination")
     add("--seconds", type=float, default=1.0, help="about how long to time each row")
     add("--json", type=Path, help="write every figure here")
     add("--markdown", type=Path, help="write the tables here")
@@ -56,13 +53,15 @@ def main() -> None:
     sections = [f"{machine}; a copy moves {results['copy_bytes_per_second'] / 1e9:,.0f} GB/s."]
 
     def chosen(names: dict) -> list[str]:
-        return [name for name in names if name.startswith(tuple(options.rows))]
+        return [name for name in names if any(fnmatch(name, pattern) for pattern in options.rows)]
 
     if "throughput" in options.suite:
         results["throughput"] = []
-        for dtype, n, interface, name in itertools.product(
-            options.dtype, options.n, options.interface, chosen(throughput.ROWS)
-        ):
+        cells = [cell.split(":") for cell in options.cells or []] or itertools.product(
+            options.interface, options.n, options.dtype
+        )
+        for (interface, size, dtype), name in itertools.product(cells, chosen(throughput.ROWS)):
+            n = int(float(size))
             with jax.enable_x64(dtype == "float64"):
                 if result := throughput.measure(name, n, dtype, interface, options.seconds):
                     results["throughput"].append(result)

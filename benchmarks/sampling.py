@@ -119,11 +119,9 @@ def rejection(n: int, dtype: Any) -> Case:
         target, log_m = lambda x: -(x**2 + x**4) / 2, np.log(2 * np.pi) / 2
         return mc.rejection_sample(key, target, mc.Normal(0, 1), n=n, log_m=log_m).samples
 
-    loop = (
-        {"JAX while loop": lambda key, _: jax.vmap(one)(random.split(key, n))}
-        if n <= 4 * 10**6
-        else {}
-    )
+    # The loop is a hundred times slower, so it runs only near the default n.
+    loop = {"JAX while loop": lambda key, _: jax.vmap(one)(random.split(key, n))}
+    loop = loop if 2.5e6 < n < 10**7 else {}
     return Case(
         ours,
         lambda x: has_mean(0.365957321, 0.5)(x * x),

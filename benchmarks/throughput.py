@@ -18,7 +18,7 @@ if on_cpu():
     ROWS |= composites.ROWS | densities.ROWS | models.ROWS | arrays.ROWS | adapting.ROWS
 INTERFACES = ("direct", "jit", "vmap", "grad")
 _MOST_FOR_PEERS = 10**7  # On the CPU. Beyond it they only get slower.
-_MOST_FOR_SLOW_JAX = 10**5
+_MOST_FOR_SLOW_PEERS = 10**5
 
 
 def measure(name: str, n: int, dtype: str, interface: str, seconds: float) -> dict[str, Any] | None:
@@ -26,8 +26,9 @@ def measure(name: str, n: int, dtype: str, interface: str, seconds: float) -> di
     row = ROWS[name]
     lanes = 1 if interface != "vmap" else 64 if n < 10**5 and row.largest > 1 else 4
     own = max(1, min(n, row.largest // lanes))
-    others = min(own, _MOST_FOR_PEERS // lanes) if on_cpu() else own
-    in_jax = min(own, _MOST_FOR_SLOW_JAX) if on_cpu() and row.slow_in_jax else others
+    few = min(own, _MOST_FOR_SLOW_PEERS // lanes)
+    others = few if row.slow_peers else min(own, _MOST_FOR_PEERS // lanes) if on_cpu() else own
+    in_jax = few if on_cpu() and row.slow_in_jax else others
 
     timings: dict[str, Timing] = {}
     nanoseconds: dict[str, float] = {}

@@ -1,6 +1,7 @@
 """Statistical assertions, with tolerances in standard errors."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy import stats
@@ -73,3 +74,8 @@ def u_error(dist, cdf, dtype):
         cdf(np.nextafter(x, end).astype(float)) for end in np.array([-np.inf, np.inf], dtype)
     )
     return np.maximum(below - u, u - above).max()
+
+
+def switched(functions, which):
+    """One of the functions, in a form that all of them share, so that it is compiled once."""
+    return lambda x: jax.lax.switch(jnp.asarray(which), list(functions), x)

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.sharding import Mesh, PartitionSpec
+from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from jaxmc.core.arguments import (
@@ -35,6 +35,7 @@ from jaxmc.core.special import normal
 from jaxmc.core.status import MonteCarloError, Status, explain, flag, union
 from jaxmc.core.sums import along_rows
 from jaxmc.points import tails
+from jaxmc.points.sharing import on_each_device, share_of
 from jaxmc.points.stream import Stream
 
 
@@ -92,8 +93,7 @@ class Native(Distribution):
         With a `mesh` each device draws and keeps its own share of the first axis.
         """
         shape, mesh = as_shape(shape), as_mesh(mesh)
-        if mesh and (not shape or shape[0] % mesh.size):
-            raise ValueError(f"shape must start with a multiple of the mesh's {mesh.size} devices.")
+        share_of("The first size in shape", shape[0] if shape else 1, mesh)
         require_room("shape", math.prod(shape), self._point, mesh.size if mesh else 1)
         return self._checked(*_sample(self, as_key(key), shape, mesh))
 
@@ -313,18 +313,11 @@ def _uniform(key: Array, shape: Shape, dtype: Any) -> Array:
 
 @compiled("shape", "mesh")
 def _sample(dist: Native, key: Array, shape: Shape, mesh: Mesh | None) -> tuple[Any, Array]:
-    def draw(dist: Native, stream: Stream, shape: Shape) -> Any:
-        n = math.prod(shape)
+    own = (shape[0] // mesh.size, *shape[1:]) if mesh and shape else shape
+
+    def draw(stream: Stream, dist: Native) -> Any:
+        n = math.prod(own)
         draws = dist._draw_all(stream, max(n, 1), _status(dist) == 0)
-        return unflatten_leading(jax.tree.map(lambda leaf: leaf[:n], draws), shape)
+        return unflatten_leading(jax.tree.map(lambda leaf: leaf[:n], draws), own)
 
-    if mesh is None:
-        return draw(dist, Stream(key), shape), _status(dist)
-
-    def share(dist: Native, stream: Stream) -> Any:
-        own = stream.fold(lax.axis_index(mesh.axis_names))
-        return draw(dist, own, (shape[0] // mesh.size, *shape[1:]))
-
-    whole, split = PartitionSpec(), PartitionSpec(mesh.axis_names)
-    sharded = jax.shard_map(share, mesh=mesh, in_specs=whole, out_specs=split, check_vma=False)
-    return sharded(dist, Stream(key)), _status(dist)
+    return on_each_device(draw, mesh, Stream(key), dist), _status(dist)

@@ -1,13 +1,15 @@
 """One fixed batch of proposals, each tested against the bound and against a uniform."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
-from jaxmc.core.arguments import Array, as_count, as_key, as_scalar, require_room
+from jaxmc.core.arguments import Array, as_count, as_key, as_mesh, as_scalar, require_room
 from jaxmc.core.compiled import LONG_LOOP, compiled, whole_loops
 from jaxmc.core.derivatives import poison
 from jaxmc.core.fusion import stored
@@ -16,11 +18,14 @@ from jaxmc.core.status import Status, first_fault, flag, report
 from jaxmc.distributions.base import Native
 from jaxmc.distributions.target import as_target_and_proposal
 from jaxmc.estimators.reach import unreached
+from jaxmc.points.sharing import on_each_device, share_of
 from jaxmc.points.stream import Stream
 from jaxmc.rejection.draws import Draws
 
 
-def rejection_mask(key: Array, target: Any, proposal: Any, *, n: int, log_m: ArrayLike) -> Draws:
+def rejection_mask(
+    key: Array, target: Any, proposal: Any, *, n: int, log_m: ArrayLike, mesh: Mesh | None = None
+) -> Draws:
     """n proposals in one pass, with a mask of those for which U < p/(M q).
 
     The accepted rows follow the target exactly, provided that p ≤ M q everywhere. Every proposal is
@@ -32,6 +37,7 @@ def rejection_mask(key: Array, target: Any, proposal: Any, *, n: int, log_m: Arr
         proposal: The distribution q.
         n: The number of proposals.
         log_m: log M.
+        mesh: Devices that each make and keep an equal share of the rows.
 
     Examples:
         >>> semicircle = lambda x: 0.5 * jnp.log1p(-x**2)
@@ -42,10 +48,10 @@ def rejection_mask(key: Array, target: Any, proposal: Any, *, n: int, log_m: Arr
     References:
         von Neumann (1951), "Various techniques used in connection with random digits".
     """
-    key, n = as_key(key), as_count("n", n)
+    key, n, mesh = as_key(key), as_count("n", n), as_mesh(mesh)
     density, source = as_target_and_proposal(target, proposal, key)
-    require_room("n", n, source._point)
-    draws = _mask(key, density, source, as_scalar("log_m", log_m, source._dtype), n)
+    require_room("n", n, source._point, mesh.size if mesh else 1)
+    draws = _mask(key, density, source, as_scalar("log_m", log_m, source._dtype), n, mesh)
     report(draws.status, draws._detail)
     return draws
 
@@ -107,10 +113,14 @@ def as_draws(
     )
 
 
-@compiled("n")
-def _mask(key: Array, target: Native, proposal: Native, log_m: Array, n: int) -> Draws:
+@compiled("n", "mesh")
+def _mask(
+    key: Array, target: Native, proposal: Native, log_m: Array, n: int, mesh: Mesh | None
+) -> Draws:
     stream, fixed = Stream(key), lax.stop_gradient((target, proposal, log_m))
-    found = trial(stream.fold(0), *fixed, n)
+    own = functools.partial(trial, size=share_of("n", n, mesh))
+    found = on_each_device(own, mesh, stream.fold(0), *fixed)
+    found = found._replace(largest=found.largest.max())
     status = verdict(stream.fold(1), *fixed, found.largest, n)
     rate = found.accepted.sum(dtype=jnp.uint32).astype(log_m.dtype) / n
     return as_draws(found, poison(rate, status == 0), log_m, status, target, (proposal, log_m))

@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
-from jaxmc.core.arguments import Array, as_count, as_key, as_scalar, require_room
+from jaxmc.core.arguments import Array, as_count, as_key, as_mesh, as_scalar, require_room
 from jaxmc.core.compiled import batch_elements, compiled, lanes_in_turn, whole_loops
 from jaxmc.core.fusion import when
 from jaxmc.core.packing import positions, take
@@ -15,6 +16,7 @@ from jaxmc.core.status import Status, first_fault, flag, report
 from jaxmc.distributions.base import Native
 from jaxmc.distributions.target import as_target_and_proposal
 from jaxmc.estimators.problem import Problem
+from jaxmc.points.sharing import on_each_device, share_of
 from jaxmc.points.stream import Stream
 from jaxmc.rejection import bound
 from jaxmc.rejection.draws import Draws
@@ -31,6 +33,7 @@ def rejection_sample(
     n: int,
     log_m: ArrayLike | None = None,
     max_proposals: int | None = None,
+    mesh: Mesh | None = None,
 ) -> Draws:
     """Exactly n independent draws from the target, by accepting proposals when U < p/(M q).
 
@@ -44,6 +47,7 @@ def rejection_sample(
         log_m: log M, with p ≤ M q everywhere. If None the bound is searched for; should a proposal
             still exceed it, the bound is raised and the draws start again.
         max_proposals: The budget, after which there is no valid result: by default 10⁹ + 100 n.
+        mesh: Devices that each make and keep an equal share of the draws, and of the budget.
 
     Examples:
         >>> quartic = lambda x: -x**2 / 2 - x**4 / 2
@@ -54,17 +58,18 @@ def rejection_sample(
     References:
         Caffo, Booth and Davison (2002), "Empirical supremum rejection sampling".
     """
-    key, n = as_key(key), as_count("n", n)
+    key, n, mesh = as_key(key), as_count("n", n), as_mesh(mesh)
     density, source = as_target_and_proposal(target, proposal, key)
-    require_room("n", n, source._point)
-    as_count("n", n, most=2**30)
+    require_room("n", n, source._point, mesh.size if mesh else 1)
+    own = as_count("n", share_of("n", n, mesh), most=2**30)
     budget = (
         10**9 + 100 * n if max_proposals is None else as_count("max_proposals", max_proposals, n)
     )
+    budget //= n // own
     fitting = batch_elements() // 2 // Problem(source, None, density).width
-    size = min(whole_loops(max(min(max(2 * n, 1024), fitting), 1)), budget)
+    size = min(whole_loops(max(min(max(2 * own, 1024), fitting), 1)), budget)
     given = None if log_m is None else as_scalar("log_m", log_m, source._dtype)
-    draws = _sample(key, density, source, given, n, size, min(budget // size, 2**31 - 1))
+    draws = _sample(key, density, source, given, own, size, min(budget // size, 2**31 - 1), mesh)
     report(draws.status, draws._detail)
     return draws
 
@@ -79,7 +84,7 @@ class _State(NamedTuple):
     largest: Array
 
 
-@compiled("n", "size", "most_batches")
+@compiled("n", "size", "most_batches", "mesh")
 def _sample(
     key: Array,
     target: Native,
@@ -88,14 +93,18 @@ def _sample(
     n: int,
     size: int,
     most_batches: int,
+    mesh: Mesh | None,
 ) -> Draws:
     def fill(stream: Stream, target: Native, proposal: Native, log_m: Array | None) -> Any:
-        return _fill(stream, target, proposal, log_m, n, size, most_batches)
+        kept, *rest = _fill(stream, target, proposal, log_m, n, size, most_batches)
+        return kept, jnp.ones(n, bool), *rest
 
     fixed = lax.stop_gradient((target, proposal, log_m))
-    kept, largest, rate, used, status = lanes_in_turn(fill, 8 * size)(Stream(key), *fixed)
-    found = Trial(kept, jnp.ones(n, bool), largest)
-    return as_draws(found, rate, used, status, target, (proposal, log_m))
+    kept, accepted, largest, rate, used, status = on_each_device(
+        lanes_in_turn(fill, 8 * size), mesh, Stream(key), *fixed
+    )
+    found = Trial(kept, accepted, largest.max())
+    return as_draws(found, rate.mean(), used.max(), status.max(), target, (proposal, log_m))
 
 
 def _fill(

@@ -6,7 +6,16 @@ from jax.scipy.stats import norm
 from scipy import special, stats
 
 import jaxmc as mc
-from tests.support import KEY, LEAST_P, approx, assert_gradient, assert_near, ks_p, u_error
+from tests.support import (
+    KEY,
+    LEAST_P,
+    approx,
+    assert_gradient,
+    assert_near,
+    ks_p,
+    switched,
+    u_error,
+)
 
 INF = np.inf
 
@@ -46,7 +55,7 @@ def steps(edges, heights):
     total = np.append(0, np.cumsum(np.diff(edges) * heights))
 
     def log_density(x):
-        return jnp.log(jnp.asarray(heights)[jnp.searchsorted(edges[1:-1], x)])
+        return jnp.log(jnp.array(heights.tolist())[jnp.searchsorted(edges[1:-1], x)])
 
     return log_density, edges[0], edges[-1], lambda x: np.interp(x, edges, total / total[-1])
 
@@ -75,12 +84,18 @@ BEYOND_FLOAT32 = {
     "shifted up": normal(0.0, 1.0, 1e4),
     "shifted down": normal(0.0, 1.0, -1e4),
 }
+DENSITIES = [case[0] for cases in (*CASES.values(), BEYOND_FLOAT32.values()) for case in cases]
+
+
+@jax.jit
+def traced_table(which, low, high):
+    return mc.from_log_density(switched(DENSITIES, which), low, high)
 
 
 @pytest.mark.parametrize("kind", CASES)
 def test_hard_densities_meet_the_tolerance(kind, dtype):
     for log_density, low, high, cdf in CASES[kind]:
-        table = mc.from_log_density(log_density, low, high)
+        table = mc.from_log_density(switched(DENSITIES, DENSITIES.index(log_density)), low, high)
         assert table.ok and table.u_error <= tolerance(dtype)
         assert u_error(table, cdf, dtype) <= tolerance(dtype)
 
@@ -88,7 +103,7 @@ def test_hard_densities_meet_the_tolerance(kind, dtype):
 @pytest.mark.parametrize("kind", BEYOND_FLOAT32)
 def test_what_float32_cannot_resolve_is_right_or_flagged(kind, dtype):
     log_density, low, high, cdf = BEYOND_FLOAT32[kind]
-    table = jax.jit(lambda: mc.from_log_density(log_density, low, high))()
+    table = traced_table(DENSITIES.index(log_density), *np.array([low, high], dtype))
     if dtype == np.float32 and not table.ok:
         assert mc.Status(table.status) == mc.Status.TABLE_INACCURATE
     else:
@@ -105,20 +120,21 @@ def test_breakpoints_show_spikes_and_inner_poles(x64):
     assert u_error(pole, lambda x: (1 + np.sign(x - 2) * np.sqrt(abs(x - 2))) / 2, float) < 1e-10
 
 
-@pytest.mark.parametrize(
-    ("log_density", "low", "high"),
-    [
-        (lambda x: -jnp.log(x), 1, INF),
-        (lambda x: -jnp.log(x), 0, 1),
-        (lambda x: -jnp.log(x), -1, 1),
-        (lambda x: -INF + 0 * x, 0, 1),
-        (lambda x: 0.5 * jnp.log(1 - x * x), -2, 2),
-        (lambda x: jnp.where(abs(x - 0.5) < 0.01, jnp.nan, -x), 0, INF),
-    ],
-)
-def test_what_is_no_density_is_refused(log_density, low, high):
+NO_DENSITIES = [
+    (lambda x: -jnp.log(x), 1, INF),
+    (lambda x: -jnp.log(x), 0, 1),
+    (lambda x: -jnp.log(x), -1, 1),
+    (lambda x: -INF + 0 * x, 0, 1),
+    (lambda x: 0.5 * jnp.log(1 - x * x), -2, 2),
+    (lambda x: jnp.where(abs(x - 0.5) < 0.01, jnp.nan, -x), 0, INF),
+]
+
+
+@pytest.mark.parametrize("which", range(len(NO_DENSITIES)))
+def test_what_is_no_density_is_refused(which):
+    log_density = switched([case[0] for case in NO_DENSITIES], which)
     with pytest.raises(mc.MonteCarloError, match="does not define a distribution"):
-        mc.from_log_density(log_density, low, high)
+        mc.from_log_density(log_density, *NO_DENSITIES[which][1:])
 
 
 def test_a_bad_lane_is_nan_and_the_rest_are_right():

@@ -130,3 +130,16 @@ def test_ctrl_c_ends_a_run_of_many_hours():
         assert run.communicate(timeout=60)[1].strip().endswith("KeyboardInterrupt")
     finally:
         run.kill()
+
+
+def test_rejection_shards_its_draws():
+    mesh, proposal = mesh_of(4, kind=AxisType.Explicit), mc.Normal(0, 2)
+    for sampler in (mc.rejection_sample, mc.rejection_mask):
+        draws = sampler(KEY, mc.Normal(0, 1), proposal, n=40_000, log_m=0.7, mesh=mesh)
+        assert draws.samples.addressable_shards[0].data.shape == (10_000,)
+        kept = np.asarray(draws.samples)[np.asarray(draws.accepted)]
+        assert len(np.unique(kept)) > 0.99 * len(kept) and ks_p(kept, stats.norm.cdf) > LEAST_P
+        assert draws.acceptance_rate == pytest.approx(np.exp(-0.7), abs=0.01)
+        with pytest.raises(mc.MonteCarloError, match="p > M q"):
+            sampler(KEY, mc.Normal(0, 1), proposal, n=40_000, log_m=0.6, mesh=mesh)
+    assert_near(draws.mean(jnp.square), 1)
