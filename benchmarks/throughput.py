@@ -26,7 +26,7 @@ def measure(name: str, n: int, dtype: str, interface: str, seconds: float) -> di
     row = ROWS[name]
     lanes = 1 if interface != "vmap" else 64 if n < 10**5 and row.largest > 1 else 4
     own = max(1, min(n, row.largest // lanes))
-    few = min(own, _MOST_FOR_SLOW_PEERS // lanes)
+    few = min(own, _MOST_FOR_SLOW_PEERS // (8 if interface == "grad" else lanes))
     others = few if row.slow_peers else min(own, _MOST_FOR_PEERS // lanes) if on_cpu() else own
     in_jax = few if on_cpu() and row.slow_in_jax else others
 

@@ -85,7 +85,7 @@ class ShiftedNormals(Clusters):
 
     def _transform(self, tails: Array) -> Array:
         (locs, scales), k = self._with_broad(), pick(defended(self.weights), tails[:, -1])
-        z = stored(lambda: normal.quantile(tails))[:, :-1]
+        z = stored(lambda: normal.quantiles(tails))[:, :-1]
         return stored(lambda: take(locs, k) + take(scales, k)[:, None] * z)
 
     def _squares(self, locs: Array, rows: Array) -> Array:
@@ -158,7 +158,7 @@ class StudentMixture(Clusters):
         (locs, trils), dim = self._with_broad(), self._dim
         k = pick(defended(self.weights), tails[:, -1])
         half_chi = -sum(log_above(tails[:, dim + j]) for j in range(_DF // 2))
-        z = stored(lambda: normal.quantile(tails[:, :dim]) * jnp.sqrt(_DF / 2 / half_chi)[:, None])
+        z = stored(lambda: normal.quantiles(tails)[:, :dim] * jnp.sqrt(_DF / 2 / half_chi)[:, None])
         moved = _matmul(z, trils.reshape(-1, dim).T).reshape(-1, dim)
         return stored(lambda: take(locs, k) + take(moved, jnp.arange(len(k)) * len(locs) + k))
 

@@ -10,7 +10,7 @@ from jax import lax
 from jaxmc.adaptive.clusters import ShiftedNormals
 from jaxmc.adaptive.tempering import blend, finite, temper, weigh
 from jaxmc.core.arguments import Array, as_count, as_key
-from jaxmc.core.compiled import compiled, is_traced, whole_loops
+from jaxmc.core.compiled import compiled, is_traced
 from jaxmc.core.estimate import Count, Estimate
 from jaxmc.core.fusion import stored
 from jaxmc.core.jumps import smooth
@@ -70,7 +70,7 @@ def rare_event(
     if options.get("control") is not None:
         raise TypeError("rare_event takes no control.")
     limit = scalar_program("g", g, source._point)
-    size = whole_loops(min(max(n // 40, 248), max(16384, 200 * dim)))
+    size = min(max(n // 40, 256), max(16384, 200 * dim)) // 32 * 32
     rounds = min(_MOST_ROUNDS, n // 2 // size)
     proposal, used, run_key = _fit(key, limit, source, size, rounds)
     # Parameters act through the density, since through the point they would move the jump.
@@ -144,7 +144,7 @@ def _fit(
     model = ShiftedNormals(ones / count, offsets - offsets.mean(axis=0), ones)
     found = run(_Round(model, jnp.int32(0), jnp.int32(0)), 1, rounds - 3)
     # Levels follow the branch of g that falls first. Wide draws find the others.
-    z = _SCOUT_SPREAD * normal.quantile(stream.fold(2).tails((size, dim), dtype))
+    z = _SCOUT_SPREAD * normal.quantiles(stream.fold(2).tails((size, dim), dtype))
     scouts = _scouts(z, margins(z) <= 0, max(1, min(_SCOUTS, size // (4 * dim + 64))))
     end = run(
         _Round(found.model.joined(scouts), found.number + 1, jnp.int32(0)), _SETTLING_ROUNDS, rounds

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jaxmc.core.arguments import Array, elements
 from jaxmc.core.compiled import lenient
 from jaxmc.core.derivatives import is_moving, only_moving
+from jaxmc.core.fusion import stored
 from jaxmc.core.jumps import transparent
 from jaxmc.core.layout import flatten, unflatten
 from jaxmc.core.program import programs_in
@@ -27,13 +28,13 @@ _TALL = 1024  # Below this many outputs the intermediate arrays cost nothing.
 def _jvp(fn: Callable[[T], Any], primals: T, tangents: T) -> tuple[Any, Any]:
     of_moving, values, directions = only_moving(fn, primals, tangents)
     count = elements(values)
-
     if not 0 < count <= _MOST_COLUMNS or any(p.reverse_only for p in programs_in(primals)):
         return jax.jvp(of_moving, (values,), (directions,))
 
     def along(unit: Array) -> Any:
         parts = zip(unflatten(unit, values), values, strict=True)
-        return jax.jvp(of_moving, (values,), ([x.astype(like.dtype) for x, like in parts],))
+        step = [x.astype(like.dtype) for x, like in parts]
+        return stored(lambda: jax.jvp(of_moving, (values,), (step,)))
 
     def combined(*columns: Array) -> Array:
         if not is_moving(columns[0]):

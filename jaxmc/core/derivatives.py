@@ -64,6 +64,16 @@ def with_rule(fn: Callable[..., T], rule: Callable[..., Any]) -> Callable[..., T
     return wrapped
 
 
+def with_slopes(fn: Callable[..., Array], slopes: Callable[..., Any]) -> Callable[..., Array]:
+    """An elementwise `fn` of float arrays, whose derivative in argument i is `slopes(...)[i]`."""
+
+    def rule(result: Array, args: Sequence[Array], tangents: Sequence[Any]) -> Array:
+        each = slopes(*args)
+        return sum((each[i] * tangents[i] for i in moving_leaves(tangents)), jnp.zeros_like(result))
+
+    return with_rule(fn, rule)
+
+
 def elementwise(fn: Callable[..., Array]) -> Callable[..., Array]:
     """An elementwise `fn` of float arrays, differentiated in forward mode to any order.
 

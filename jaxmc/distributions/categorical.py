@@ -1,6 +1,6 @@
 """The categorical distribution."""
 
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -28,7 +28,8 @@ class Categorical(Univariate):
 
     Give `probs`, which need not sum to 1, or `logits` = log p, with the classes on the last axis.
     The alias table is built in exact integer arithmetic, so a tiny probability keeps its rate and a
-    zero one is never drawn.
+    zero one is never drawn. Up to four draws are made without it, as the least of Eₖ/pₖ for
+    independent exponentials Eₖ.
 
     Examples:
         >>> draws = mc.Categorical(probs=[1, 0, 3]).sample(key, (10**6,))
@@ -89,11 +90,18 @@ class Categorical(Univariate):
     def _draw(self, stream: Stream, n: int) -> Array:
         classes = self.probs.shape[-1]
         if n <= _FEW_DRAWS and classes <= _MOST_RACING:
-            # The first of independent exponential clocks to ring. Under jit no table is built.
+            # The first of independent exponential clocks to ring. It needs no table.
             clocks = log_above(stream.tails((n, *self.probs.shape), self.probs.dtype))
             scores = stored(lambda: lax.stop_gradient(self.probs) / -clocks)
             return lax.argmax(scores, scores.ndim - 1, jnp.int32)
-        return alias.draw(lax.stop_gradient(self._table), stream, (n, *self._shape))
+        return alias.draw(lax.stop_gradient(self._tabled()._table), stream, (n, *self._shape))
+
+    def _draw_all(self, stream: Stream, n: int, valid: Array) -> Array:
+        return Univariate._draw_all(self._tabled(), stream, n, valid)
+
+    def _tabled(self) -> Self:
+        """Several rows get their tables only when drawn from, since often each is drawn once."""
+        return self if self._table else self._replace(_table=_tables(self.probs, self._is_valid))
 
 
 def normalise(given: Array, in_logs: bool) -> tuple[Array, Array, Array]:
@@ -112,8 +120,12 @@ def normalise(given: Array, in_logs: bool) -> tuple[Array, Array, Array]:
 
 
 @compiled("in_logs")
-def _set_up(given: Array, in_logs: bool) -> tuple[Array, Array, alias.AliasTable, Array]:
+def _set_up(given: Array, in_logs: bool) -> tuple[Array, Array, Any, Array]:
     probs, logits, valid = normalise(given, in_logs)
+    return probs, logits, _tables(probs, valid) if probs.ndim == 1 else None, valid
+
+
+def _tables(probs: Array, valid: Array) -> alias.AliasTable:
     usable = lax.stop_gradient(jnp.where(valid, probs, 1 / probs.shape[-1]))
     table = jax.vmap(alias.build)(usable.reshape(-1, probs.shape[-1]))
-    return probs, logits, jax.tree.map(lambda part: part.reshape(probs.shape), table), valid
+    return jax.tree.map(lambda part: part.reshape(probs.shape), table)

@@ -9,11 +9,10 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxmc.core.arguments import Array, as_parameters
-from jaxmc.core.derivatives import moving_leaves, with_rule
 from jaxmc.core.fusion import in_long_rows
 from jaxmc.core.jumps import smooth
 from jaxmc.core.special import incomplete, stirling
-from jaxmc.core.special.elementary import log, log1pmx, log_quotient, log_ratio
+from jaxmc.core.special.elementary import log, log_ratio
 from jaxmc.core.special.inverse import beta_quantile
 from jaxmc.core.sums import along_rows
 from jaxmc.distributions.base import Native
@@ -110,12 +109,9 @@ class Beta(Univariate):
 
     def _log_prob(self, x: Array) -> Array:
         a, b, inside = self.a, self.b, (x > 0) & (x < 1)
-        p = jnp.where(inside, x, 0.5)
-        gap, total = a * (1 - p) - b * p, a + b
-        left, right = log_quotient(p, a / total), log((1 - p) * (total / b))
-        falls = a * log1pmx(gap * (-1 / a), left) + b * log1pmx(gap * (1 / b), right)
-        peak = stirling.beta_peak(a, b, stirling.beta_error(a, b))
-        log_prob = peak - log(a / total * (b / total)) + (falls - left - right)
+        peak, total = stirling.beta_peak(a, b, stirling.beta_error(a, b)), a + b
+        height = peak - log(a / total * (b / total))
+        log_prob = height + stirling.beta_fall(jnp.where(inside, x, 0.5), a, b)
         at_end = _at_zero(jnp.where(x > 0, b, a), jnp.where(x > 0, a, b))
         return on_support(x, (x < 0) | (x > 1), jnp.where(inside, log_prob, at_end))
 
@@ -193,23 +189,8 @@ class Dirichlet(Native):
 def _gamma_log_prob(x: Array, a: Array, rate: Array, height: Array) -> Array:
     """Given its `height` at the mean."""
     inside = (x > 0) & (x < jnp.inf)
-    log_prob = height + _fall(jnp.where(inside, x, 1), a, rate)
+    log_prob = height + stirling.gamma_fall(jnp.where(inside, x, 1), a, rate)
     return on_support(x, (x < 0) | (x == jnp.inf), jnp.where(inside, log_prob, _at_zero(a, rate)))
-
-
-def _fall_from_mean(x: Array, a: Array, rate: Array) -> Array:
-    z = log_quotient(x, a / rate)
-    return a * log1pmx((rate * x - a) * (1 / a), z) - z
-
-
-def _fall_tangent(fall: Array, primals: Any, tangents: Any) -> Array:
-    x, a, rate = primals
-    pull = a - 1 - rate * x
-    slopes = pull / x, log_ratio((rate * x - a) / a, x, a / rate) + 1 / a, pull / rate
-    return sum((slopes[i] * tangents[i] for i in moving_leaves(tangents)), jnp.zeros_like(fall))
-
-
-_fall = with_rule(_fall_from_mean, _fall_tangent)
 
 
 @smooth

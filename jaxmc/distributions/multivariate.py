@@ -129,7 +129,7 @@ class MultivariateNormal(_Elliptical):
         return -0.5 * (distance + self._shape[-1] * LOG_TWO_PI) - volume
 
     def _transform(self, tails: Array) -> Array:
-        return self._from_normal(normal.quantile(tails))
+        return self._from_normal(normal.quantiles(tails))
 
     def _from_normal(self, z: Array) -> Array:
         return self._stretch(z.reshape(len(z), *self._shape))
@@ -183,12 +183,14 @@ class MultivariateStudentT(_Elliptical):
         tails, a = tails.reshape(len(tails), *self._shape[:-1], -1), self.df / 2
         last = tails[..., -1]
         log_mixing = beta_quantile(a, incomplete.gamma_limit(a), log(abs(last)), last < 0)
-        return self._stretch(normal.quantile(tails[..., :-1]) * jnp.exp(-log_mixing / 2)[..., None])
+        return self._stretch(
+            normal.quantiles(tails)[..., :-1] * jnp.exp(-log_mixing / 2)[..., None]
+        )
 
     def _draw(self, stream: Stream, n: int) -> Array:
         base, log_factor = gamma_parts(stream.fold(0), self.df / 2, (n, *self._shape[:-1]))
         spread = stored(lambda: jnp.sqrt(self.df / 2 / base) * jnp.exp(-log_factor / 2))
-        z = normal.quantile(stream.fold(1).tails((n, *self._shape), self._dtype))
+        z = normal.quantiles(stream.fold(1).tails((n, *self._shape), self._dtype))
         return self._stretch(z * spread[..., None])
 
 

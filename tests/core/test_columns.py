@@ -57,3 +57,16 @@ def test_a_moving_edge_is_still_seen_through_a_long_array():
 
     with pytest.raises(ValueError, match="may jump"):
         jax.grad(evidence)(10.0)
+
+
+def test_every_slope_of_a_beta_log_density(x64):
+    x = X / 10
+    slopes = jax.grad(lambda a, b, t: mc.Beta(a, b).log_prob(t * x).mean(), (0, 1, 2))(
+        0.7, 40.0, 1.0
+    )
+    expected = [
+        np.log(x).mean() - special.digamma(0.7) + special.digamma(40.7),
+        np.log1p(-x).mean() - special.digamma(40) + special.digamma(40.7),
+        -0.3 - 39 * (x / (1 - x)).mean(),
+    ]
+    np.testing.assert_allclose(slopes, expected, rtol=1e-9)

@@ -8,7 +8,7 @@ from jax import lax
 from jax.scipy.special import log_ndtr
 
 from jaxmc.core.derivatives import with_rule
-from jaxmc.core.fusion import when
+from jaxmc.core.fusion import in_long_rows, when
 from jaxmc.core.special.elementary import LOG_TWO_PI, by_width, divide, log, polynomial
 
 Array = jax.Array
@@ -75,6 +75,11 @@ def _quantile(tail: Array) -> Array:
 
 quantile = with_rule(_quantile, lambda z, _, tangents: tangents[0] * jnp.exp(-log_pdf(z)))
 """The quantile at a signed tail."""
+
+
+def quantiles(tails: Array) -> Array:
+    """The same for a batch of points along axis 0."""
+    return in_long_rows(lambda _, shape: quantile(tails.reshape(shape)), (), tails.shape)
 
 
 def _lower_quantile(log_tail: Array) -> Array:

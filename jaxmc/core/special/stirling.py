@@ -9,8 +9,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxmc.core.derivatives import with_slopes
 from jaxmc.core.jumps import smooth
-from jaxmc.core.special.elementary import LOG_TWO_PI, by_width, divide, log, log1pmx, polynomial
+from jaxmc.core.special.elementary import (
+    LOG_TWO_PI,
+    by_width,
+    divide,
+    log,
+    log1pmx,
+    log_quotient,
+    log_ratio,
+    polynomial,
+)
 
 Array = jax.Array
 
@@ -77,3 +87,36 @@ def binomial_log_mass(k: Array, rest: Array, offset: Array, p: Array) -> Array:
     delta = error_from_one(a) + error_from_one(b) - error_from_one(total)
     falls = fall(a, -gap, divide(total * p, a)) + fall(b, gap, divide(total * q, b))
     return beta_peak(a, b, delta) + falls - log(p * q * (total - 1))
+
+
+def _gamma_fall(x: Array, a: Array, rate: Array) -> Array:
+    z = log_quotient(x, a / rate)
+    return a * log1pmx((rate * x - a) * (1 / a), z) - z
+
+
+def _gamma_slopes(x: Array, a: Array, rate: Array) -> tuple[Array, ...]:
+    pull = a - 1 - rate * x
+    return pull / x, log_ratio((rate * x - a) / a, x, a / rate) + 1 / a, pull / rate
+
+
+gamma_fall = with_slopes(_gamma_fall, _gamma_slopes)
+"""The gamma log density at x, less that at the mean."""
+
+
+def _beta_fall(x: Array, a: Array, b: Array) -> Array:
+    gap, total = a * (1 - x) - b * x, a + b
+    left, right = log_quotient(x, a / total), log((1 - x) * (total / b))
+    return a * log1pmx(gap * (-1 / a), left) + b * log1pmx(gap * (1 / b), right) - left - right
+
+
+def _beta_slopes(x: Array, a: Array, b: Array) -> tuple[Array, ...]:
+    gap, total = a * (1 - x) - b * x, a + b
+    return (
+        (gap + (2 * x - 1)) / (x * (1 - x)),
+        log_ratio(-gap / a, x, a / total) + (1 / a - 2 / total),
+        log_ratio(gap / b, 1 - x, b / total) + (1 / b - 2 / total),
+    )
+
+
+beta_fall = with_slopes(_beta_fall, _beta_slopes)
+"""The beta log density at x, less that at the mean."""
