@@ -26,12 +26,10 @@ def sum_together(summands: Callable[..., Any], arrays: tuple[Any, ...], groups: 
     It vectorises if it runs over a few rows, so that comes first and leaves little to add.
     """
     shape = jnp.broadcast_shapes((1, 1), *map(jnp.shape, arrays))
-    if shape[1] == 1:
-        return jax.tree.map(jnp.atleast_2d, summands(*arrays))
     rows = _few_rows(shape[1] // groups)
     wide = len(shape) == 3
-    if rows < 4 and groups == 1:
-        parts = jax.tree.map(lambda x: x if x.ndim > 1 else x[None], summands(*arrays))
+    if shape[1] == 1 or (rows < 4 and groups == 1):
+        parts = jax.tree.map(jnp.atleast_2d, summands(*arrays))
         return jax.tree.map(lambda part: part.sum(axis=1).reshape(-1, 1), parts)
 
     def fold(x: Any) -> Any:

@@ -133,7 +133,7 @@ def even_size(terms: int, largest: int, overshoot: bool) -> int:
     batches hold up to a thirty-second more than the terms with `overshoot`, and less without.
     """
     fewest = -(-terms // largest)
-    size = -(-terms // fewest)
+    size = -(-terms // fewest) if overshoot else terms // fewest
     counts = range(fewest, min(fewest + fewest // 2 + 1, fewest + 4096) + 1)
     exact = (terms // count for count in counts if terms % count == 0)
     if size < LONG_LOOP:

@@ -321,6 +321,11 @@ def test_a_prime_n_counts_each_draw_once():
     assert_near(estimate, 0.3)
 
 
+def test_a_tolerance_out_of_reach_spends_nearly_all_of_an_odd_budget():
+    with pytest.warns(mc.MonteCarloWarning, match="tolerance"):
+        assert 4090 <= mc.integrate(KEY, jnp.exp, 0, 1, n=4099, rtol=1e-9).n <= 4099
+
+
 def test_many_weighted_outputs_and_their_derivative():
     powers = np.linspace(0.5, 2, 40)
 
