@@ -58,7 +58,8 @@ class Estimate(Node):
         df: The degrees of freedom of `stderr`.
         ess: The effective sample size (Σw)²/Σw²; the number of draws when there are no weights.
         pareto_k: The largest tail shape among the summed terms, and the weights where the estimate
-            divides by them; at least −1. The variance is infinite from ½ up.
+            divides by them; at least −1. The variance is infinite from ½ up. Of many outputs, the
+            32 with the most dominant term are fitted.
         status: The `Status` flags.
 
     Examples:
