@@ -4,20 +4,18 @@ from jaxmc.adaptive.proposal import fit_proposal
 from jaxmc.adaptive.rare import rare_event
 from jaxmc.adaptive.vegas import adaptive_integrate, fit_vegas
 from jaxmc.core.estimate import Estimate
+from jaxmc.core.marks import continuous
 from jaxmc.core.status import MonteCarloError, MonteCarloWarning, Status
-from jaxmc.core.vouching import continuous
-from jaxmc.diagnostics.psis import psis
-from jaxmc.diagnostics.weights import ess, log_weights
 from jaxmc.distributions.base import Distribution
-from jaxmc.distributions.categorical import Categorical
-from jaxmc.distributions.counts import Binomial, Poisson
-from jaxmc.distributions.elementary import Exponential, Normal, Uniform
-from jaxmc.distributions.gamma import Beta, Dirichlet, Gamma
+from jaxmc.distributions.families.categorical import Categorical
+from jaxmc.distributions.families.counts import Binomial, Poisson
+from jaxmc.distributions.families.elementary import Exponential, Normal, Uniform
+from jaxmc.distributions.families.gamma import Beta, Dirichlet, Gamma
+from jaxmc.distributions.families.multivariate import MultivariateNormal, MultivariateStudentT
+from jaxmc.distributions.families.student import StudentT
 from jaxmc.distributions.mixture import Mixture
-from jaxmc.distributions.multivariate import MultivariateNormal, MultivariateStudentT
 from jaxmc.distributions.quantile import from_quantile
 from jaxmc.distributions.resample import resample
-from jaxmc.distributions.student import StudentT
 from jaxmc.distributions.tables.constructors import from_cdf, from_log_density
 from jaxmc.distributions.truncated import Truncated
 from jaxmc.estimators.arrays import log_mean_exp, mean, weighted_mean
@@ -36,6 +34,8 @@ from jaxmc.points.sobol import sobol
 from jaxmc.rejection.draws import Draws
 from jaxmc.rejection.mask import rejection_mask
 from jaxmc.rejection.sampler import rejection_sample
+from jaxmc.statistics.psis import psis
+from jaxmc.statistics.weights import ess, log_weights
 
 __version__ = "0.1.0.dev0"
 __all__ = [

@@ -9,10 +9,10 @@ import numpy as np
 from jaxmc.core.arguments import as_floats
 from jaxmc.core.estimate import Estimate
 from jaxmc.core.layout import spec_of
-from jaxmc.diagnostics.psis import psis
 from jaxmc.distributions.target import as_target
 from jaxmc.estimators.arrays import running_means
 from jaxmc.rejection.draws import Draws
+from jaxmc.statistics.psis import psis
 
 try:
     from matplotlib import pyplot

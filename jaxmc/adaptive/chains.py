@@ -11,13 +11,12 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
-from jaxmc.core.arguments import Array
 from jaxmc.core.node import select
-from jaxmc.core.search import cell_of
+from jaxmc.kernels.search import cell_of
+from jaxmc.points.signed import to_unit
 from jaxmc.points.stream import Stream
-from jaxmc.points.tails import to_unit
 
 _CHAINS = 256
 _STAGES = 8
@@ -62,7 +61,7 @@ def walk(
         def step(index: Array, now: _Chains) -> _Chains:
             """A Metropolis step along one axis."""
             count = number * steps + index
-            length, side, level = stream.fold(count).tails((3, len(rows)), dtype)
+            length, side, level = stream.fold(count).signed_tails((3, len(rows)), dtype)
             octave = jnp.where(number == 0, _LONG, _SHORT) + _OCTAVES * to_unit(length)
             # The first pass stays in place, so that the target is compiled once.
             move = jnp.where(count > 0, jnp.sign(side) * jnp.exp2(octave), 0)

@@ -4,18 +4,25 @@ from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
-from jaxmc.adaptive.tempering import blend, defended, floored, matmul, pick, shares
-from jaxmc.core.arguments import Array, as_tree
-from jaxmc.core.fusion import stored
+from jaxmc.adaptive.tempering import (
+    defended,
+    floored,
+    logsumexp_rows,
+    matmul,
+    pick,
+    responsibilities,
+)
+from jaxmc.core.arguments import as_tree
 from jaxmc.core.layout import flatten, unflatten
-from jaxmc.core.packing import take
-from jaxmc.core.special import normal
-from jaxmc.core.special.elementary import log_above
-from jaxmc.core.special.inverse import student_log_peak
-from jaxmc.core.sums import along_rows
-from jaxmc.distributions.base import Native, over_points
+from jaxmc.distributions.base import Batched, over_points
+from jaxmc.kernels.barriers import materialize
+from jaxmc.kernels.packing import take
+from jaxmc.kernels.sums import along_rows
+from jaxmc.special import normal
+from jaxmc.special.elementary import log_above
+from jaxmc.special.inverse import student_log_peak
 
 _DF = 4  # Even, so that the χ² variable is a sum of exponentials.
 _NEEDED = 0.7  # A component with this share of the density at its own draws has no stand-in.
@@ -30,21 +37,21 @@ class _Factors(NamedTuple):
 
     def whiten(self, rows: Array) -> Array:
         """The draws in each component's own coordinates: (components, draws, dim)."""
-        return matmul(stored(lambda: rows - self.locs[:, None]), self.inverses.mT)
+        return matmul(materialize(lambda: rows - self.locs[:, None]), self.inverses.mT)
 
     def logs_at(self, squares: Array) -> Array:
         power = (_DF + self.locs.shape[1]) / 2
-        return stored(lambda: self.heights[:, None] - power * jnp.log1p(squares / _DF))
+        return materialize(lambda: self.heights[:, None] - power * jnp.log1p(squares / _DF))
 
     def component_logs(self, rows: Array) -> Array:
         z = self.whiten(rows)
         return self.logs_at((z * z).sum(axis=2))
 
     def log_density(self, rows: Array) -> Array:
-        return blend(self.component_logs(rows))
+        return logsumexp_rows(self.component_logs(rows))
 
 
-class StudentMixture(Native):
+class StudentMixture(Batched):
     """Multivariate Student distributions with 4 degrees of freedom, over points of any layout.
 
     K fitted components share 1 − DEFENCE by `weights`, and a broad one has the rest. The target's
@@ -113,9 +120,11 @@ class StudentMixture(Native):
         (locs, trils), dim = self._with_broad(), self._dim
         k = pick(defended(self.weights), tails[:, -1])
         half_chi = -sum(log_above(tails[:, dim + j]) for j in range(_DF // 2))
-        z = stored(lambda: normal.quantiles(tails)[:, :dim] * jnp.sqrt(_DF / 2 / half_chi)[:, None])
+        z = materialize(
+            lambda: normal.quantiles(tails)[:, :dim] * jnp.sqrt(_DF / 2 / half_chi)[:, None]
+        )
         moved = matmul(z, trils.reshape(-1, dim).T).reshape(-1, dim)
-        return stored(lambda: take(locs, k) + take(moved, jnp.arange(len(k)) * len(locs) + k))
+        return materialize(lambda: take(locs, k) + take(moved, jnp.arange(len(k)) * len(locs) + k))
 
     def _transform(self, tails: Array) -> Any:
         return unflatten(self.rows(tails), self._point)
@@ -140,10 +149,10 @@ class StudentMixture(Native):
         fitted = _Factors(*(part[:-1] for part in self.factored()))
         z = fitted.whiten(rows)
         squares = (z * z).sum(axis=2)
-        parts, totals, sizes = shares(fitted.logs_at(squares), weights)
-        pull = stored(lambda: parts * (_DF + self._dim) / (_DF + squares))
+        parts, totals, sizes = responsibilities(fitted.logs_at(squares), weights)
+        pull = materialize(lambda: parts * (_DF + self._dim) / (_DF + squares))
         trust = (sizes / (sizes + self._dim + 2))[:, None]
-        pulled = stored(
+        pulled = materialize(
             lambda: (
                 z * (pull * trust / jnp.maximum(pull.sum(axis=1, keepdims=True), 1e-30))[..., None]
             )
@@ -160,7 +169,7 @@ class StudentMixture(Native):
     def with_peak(self, loc: Array, widths: Array, rows: Array) -> tuple[Self, Array]:
         """With the least needed component moved to a peak, and whether it can be spared."""
         logs = self.factored().component_logs(rows)
-        parts = jnp.exp(logs - blend(logs))[:-1]
+        parts = jnp.exp(logs - logsumexp_rows(logs))[:-1]
         claims = (parts * parts).sum(axis=1) / parts.sum(axis=1)
         spare = claims.argmin()
         weights = self.weights.at[spare].set(1 / len(claims))

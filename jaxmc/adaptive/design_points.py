@@ -9,14 +9,14 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
 from jaxmc.adaptive.shifted import block_of, over_blocks
 from jaxmc.adaptive.tempering import matmul
-from jaxmc.core.arguments import Array
-from jaxmc.core.compiled import batch_elements, lanes_at_once
-from jaxmc.core.derivatives import usable
+from jaxmc.core.derivatives import safe_denominator
 from jaxmc.core.node import select
+from jaxmc.kernels.batching import lanes_at_once
+from jaxmc.kernels.sizes import batch_elements
 
 Margins = Callable[[Array], Array]
 """g at each row of standard normals."""
@@ -54,7 +54,7 @@ def predict(known: Regions, count: Array, z: Array) -> tuple[Array, Array]:
         gaps = jnp.where(
             slopes > 0, planes.distances[:, None] - matmul(planes.normals, z.T), jnp.inf
         )
-        values = (gaps * usable(slopes)).min(axis=0)
+        values = (gaps * safe_denominator(slopes)).min(axis=0)
         return jnp.minimum(least[0], values), jnp.minimum(least[1], gaps.min(axis=0))
 
     nothing = jnp.full(len(z), jnp.inf, z.dtype)

@@ -9,25 +9,31 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
-from jaxmc.adaptive.tempering import DEFENCE, blend, defended, floored, pick, shares
-from jaxmc.core.arguments import Array
-from jaxmc.core.fusion import stored
-from jaxmc.core.packing import take
-from jaxmc.core.search import last_index
-from jaxmc.core.sums import over_rows
-from jaxmc.distributions.base import Native, over_points
+from jaxmc.adaptive.tempering import (
+    DEFENCE,
+    defended,
+    floored,
+    logsumexp_rows,
+    pick,
+    responsibilities,
+)
+from jaxmc.distributions.base import Batched, over_points
 from jaxmc.distributions.box import Box
-from jaxmc.distributions.elementary import Uniform, strictly_between
-from jaxmc.points import tails
+from jaxmc.distributions.families.elementary import Uniform, strictly_between
+from jaxmc.kernels.barriers import materialize
+from jaxmc.kernels.packing import take
+from jaxmc.kernels.search import last_index
+from jaxmc.kernels.sums import over_rows
+from jaxmc.points.signed import to_unit
 
 _EVEN_SHARE = 0.01  # Of every histogram, spread evenly along its axis.
 _PEAK_SHARE = 0.25  # Of the bins and of the weight, for a new peak.
 _PEAK_REACH = 3.5  # The widths to either side over which its bins lie.
 
 
-class Grid(Native):
+class Grid(Batched):
     """`edges` (axes, bins + 1) lie in the unit cube; `masses` is (components, axes, bins).
 
     A uniform component takes DEFENCE of the weight. With `flat` set, it takes all.
@@ -62,8 +68,10 @@ class Grid(Native):
     def _doubts(self) -> Array:
         return self.doubts
 
-    def _pathless(self, asserted: bool) -> Self:
-        return jax.tree.map(lambda _: True, self)._replace(box=self.box._pathless(asserted))
+    def _needs_score_gradient(self, asserted: bool) -> Self:
+        return jax.tree.map(lambda _: True, self)._replace(
+            box=self.box._needs_score_gradient(asserted)
+        )
 
     def _place(self, signed: Array) -> Array:
         """Points of the unit cube."""
@@ -71,8 +79,8 @@ class Grid(Native):
         masses = jnp.concatenate([self.masses, widths[None]])
         starts = (jnp.cumsum(masses, axis=2) - masses).ravel()
         axis = jnp.arange(axes, dtype=jnp.int32)
-        u = stored(lambda: tails.to_unit(signed[:, :-1]))
-        row = stored(
+        u = materialize(lambda: to_unit(signed[:, :-1]))
+        row = materialize(
             lambda: (pick(defended(self.weights), signed[:, -1])[:, None] * axes + axis) * bins
         ).ravel()
         u = u.ravel()
@@ -85,12 +93,10 @@ class Grid(Native):
             own = row % (axes * bins) + cell
             return take(self.edges[:, :-1].ravel(), own) + share * take(widths.ravel(), own)
 
-        return stored(within).reshape(-1, axes)
+        return materialize(within).reshape(-1, axes)
 
     def _transform(self, signed: Array) -> Array:
-        unit = lax.cond(
-            self.flat, lambda: tails.to_unit(signed[:, :-1]), lambda: self._place(signed)
-        )
+        unit = lax.cond(self.flat, lambda: to_unit(signed[:, :-1]), lambda: self._place(signed))
         low, high = self.box.low, self.box.high
         return strictly_between(
             low + unit.reshape(-1, *self._point.shape) * (high - low), low, high
@@ -99,22 +105,24 @@ class Grid(Native):
     def cells_of(self, points: Array) -> Array:
         """For each axis and point, its bin, counted through all the axes: (axes, draws)."""
         (_, axes, bins), (low, high) = self.masses.shape, self.box._bounds()
-        unit = stored(lambda: ((points - low) / (high - low)).reshape(-1, axes).T.ravel()).reshape(
-            axes, -1
-        )
+        unit = materialize(
+            lambda: ((points - low) / (high - low)).reshape(-1, axes).T.ravel()
+        ).reshape(axes, -1)
         row, lefts = jnp.arange(axes, dtype=jnp.int32)[:, None] * bins, self.edges[:, :-1].ravel()
         return row + last_index(lambda index: take(lefts, row + index) <= unit, bins, unit.shape)
 
     def component_logs(self, cells: Array) -> Array:
         """The log of each fitted component's weight times its density in the unit cube."""
         heights = jnp.log(self.masses / jnp.diff(self.edges)).reshape(len(self.masses), -1)
-        gathered = stored(lambda: [take(table, cells.ravel()) for table in heights])
+        gathered = materialize(lambda: [take(table, cells.ravel()) for table in heights])
         parts = list(zip(gathered, jnp.log(defended(self.weights)[:-1]), strict=True))
-        sums = stored(lambda: [over_rows(jnp.add, g.reshape(cells.shape)) + w for g, w in parts])
-        return stored(lambda: jnp.stack(sums))
+        sums = materialize(
+            lambda: [over_rows(jnp.add, g.reshape(cells.shape)) + w for g, w in parts]
+        )
+        return materialize(lambda: jnp.stack(sums))
 
     def log_unit_density(self, cells: Array) -> Array:
-        return jnp.logaddexp(blend(self.component_logs(cells)), jnp.log(DEFENCE))
+        return jnp.logaddexp(logsumexp_rows(self.component_logs(cells)), jnp.log(DEFENCE))
 
     def _log_density(self, points: Array) -> Array:
         def adapted() -> Array:
@@ -133,7 +141,7 @@ class Grid(Native):
 
     def _em_step(self, cells: Array, weights: Array) -> Self:
         components, axes, bins = self.masses.shape
-        parts, totals, sizes = shares(self.component_logs(cells), weights)
+        parts, totals, sizes = responsibilities(self.component_logs(cells), weights)
         seen = (
             jnp.zeros((axes * bins, components), parts.dtype)
             .at[cells]

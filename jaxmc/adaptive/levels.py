@@ -4,21 +4,20 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
 from jaxmc.adaptive import design_points, rounding, scouts
 from jaxmc.adaptive.design_points import Margins, Regions
 from jaxmc.adaptive.shifted import ShiftedNormals, appended
 from jaxmc.adaptive.tempering import finite, temper, weigh
-from jaxmc.core.arguments import Array
-from jaxmc.core.compiled import compiled
-from jaxmc.core.fusion import stored, when
-from jaxmc.core.program import Program
-from jaxmc.core.search import first_float
-from jaxmc.core.special import normal
 from jaxmc.core.status import Status, flag
-from jaxmc.distributions.base import Native
+from jaxmc.distributions.base import Batched
+from jaxmc.kernels.barriers import compute_if_any, materialize
+from jaxmc.kernels.compiled import compiled
+from jaxmc.kernels.search import first_float
 from jaxmc.points.stream import Stream
+from jaxmc.special import normal
+from jaxmc.tracing.program import Program
 
 _COMPONENTS = 8  # That follow the levels from the origin.
 _ELITE = 0.15  # The share of a round's draws that set its level.
@@ -97,7 +96,7 @@ class _State(NamedTuple):
 
 @compiled("budget")
 def fit(
-    key: Array, limit: Program, dist: Native, tolerances: Array | None, budget: Budget
+    key: Array, limit: Program, dist: Batched, tolerances: Array | None, budget: Budget
 ) -> tuple[ShiftedNormals, Array, Array]:
     """The proposal with its doubts, the evaluations spent, and a fresh key.
 
@@ -111,7 +110,7 @@ def fit(
     size, thrifty = budget.size, tolerances is not None
 
     def margins(z: Array) -> Array:
-        return stored(lambda: jax.vmap(limit)(dist._from_normal(z)).astype(z.dtype))
+        return materialize(lambda: jax.vmap(limit)(dist._from_normal(z)).astype(z.dtype))
 
     checking = rounding.evaluations(size, budget.dim)
     checked = rounding.may_round(dist) and checking + size <= budget.fit
@@ -148,7 +147,7 @@ def fit(
     log_lost = jnp.logaddexp(end.search.log_dropped, end.search.log_pending)
     doubts = flag(log_lost > log_error, Status.POOR_FIT)
     if checked:
-        biased = when(
+        biased = compute_if_any(
             coarse.any(), lambda: rounding.log_bias(margins, dist, coarse, *end.sample) > log_error
         )
         doubts |= flag(biased & coarse.any(), Status.COARSE_FLOATS)
@@ -156,9 +155,9 @@ def fit(
     return end.model._replace(status=dist._status(), doubts=doubts), spent, run_key
 
 
-def _first_state(stream: Stream, dist: Native, budget: Budget) -> _State:
+def _first_state(stream: Stream, dist: Batched, budget: Budget) -> _State:
     dim, dtype, count = budget.dim, dist._dtype, budget.clusters(_COMPONENTS)
-    offsets = normal.quantile(stream.tails((count, dim), dtype)) / max(2, dim**0.5)
+    offsets = normal.quantile(stream.signed_tails((count, dim), dtype)) / max(2, dim**0.5)
     capacity = count + budget.regions + budget.clusters(scouts.MOST_CLUSTERS)
     model = ShiftedNormals(offsets - offsets.mean(axis=0), capacity)
     z, zero, never = jnp.zeros((budget.size, dim), dtype), jnp.int32(0), jnp.array(-jnp.inf, dtype)
@@ -200,7 +199,9 @@ def _wave(
     A region is out of reach if few of this many `draws` from the model would fall into it.
     """
     search, model = now.search, now.model
-    z = scouts.SPREAD * normal.quantiles(stream.tails((budget.size, budget.dim), model._dtype))
+    z = scouts.SPREAD * normal.quantiles(
+        stream.signed_tails((budget.size, budget.dim), model._dtype)
+    )
     values = margins(z)
     predicted, gaps = design_points.predict(search.known, search.recorded, z)
     starts = design_points.choose_starts(z, values, predicted, gaps, budget.starts)

@@ -10,12 +10,12 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
 from jaxmc.adaptive.tempering import matmul
-from jaxmc.core.arguments import Array
-from jaxmc.core.compiled import batch_elements, lanes_at_once
 from jaxmc.core.node import select
+from jaxmc.kernels.batching import lanes_at_once
+from jaxmc.kernels.sizes import batch_elements
 
 LogHeights = Callable[[Array], Array]
 """The log of a function at each row; −inf where it is zero or not finite."""

@@ -6,22 +6,22 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
 from jaxmc.adaptive import chains, peaks
 from jaxmc.adaptive.clusters import StudentMixture
 from jaxmc.adaptive.tempering import finite, temper, weigh
-from jaxmc.core.arguments import Array, as_count, as_key, as_tree, elements, float_dtype
-from jaxmc.core.compiled import compiled
+from jaxmc.core.arguments import as_count, as_key, as_tree, elements, float_dtype
 from jaxmc.core.layout import flatten, spec_of, unflatten
 from jaxmc.core.node import select
-from jaxmc.core.special import normal
 from jaxmc.core.status import Status, first_fault, flag, report
 from jaxmc.distributions.adapter import as_distribution
-from jaxmc.distributions.base import Native
+from jaxmc.distributions.base import Batched
 from jaxmc.distributions.target import as_target
+from jaxmc.kernels.compiled import compiled
+from jaxmc.points.signed import from_unit
 from jaxmc.points.stream import Stream
-from jaxmc.points.tails import from_unit
+from jaxmc.special import normal
 
 MOST_DIMENSIONS = 128
 _MOST_ROUNDS = 300
@@ -111,7 +111,7 @@ class _Round(NamedTuple):
 
 
 @compiled("size", "count")
-def _fit(key: Array, target: Native, start: Any, size: int, count: int) -> StudentMixture:
+def _fit(key: Array, target: Batched, start: Any, size: int, count: int) -> StudentMixture:
     stream, (target, start) = Stream(key), lax.stop_gradient((target, start))
     first, status = _first_guess(stream.fold(0), start, count)
     dim, dtype = first._dim, first._dtype
@@ -125,7 +125,9 @@ def _fit(key: Array, target: Native, start: Any, size: int, count: int) -> Stude
 
     def advance(last: _Round) -> _Round:
         model = last.model
-        rows = model.rows(stream.fold(1).fold(last.number).tails((size, model.uniform_dim), dtype))
+        rows = model.rows(
+            stream.fold(1).fold(last.number).signed_tails((size, model.uniform_dim), dtype)
+        )
         logs = densities(model._log_density, rows)[1]
         alive = jnp.sum(logs > -jnp.inf)
         weights, _ = temper(0, logs, jnp.minimum(size / 8, alive / 2), most=2)
@@ -215,7 +217,7 @@ def _with_lost_mode(now: _Round, modes: peaks.Peaks) -> _Round:
 
 
 def _first_guess(stream: Stream, start: Any, count: int) -> tuple[StudentMixture, Array]:
-    if isinstance(start, Native):
+    if isinstance(start, Batched):
         draws, status = start._draw(stream, 256), start._status()
         point, rows = spec_of(draws, leading=1), flatten(draws, 1)
         centre = jnp.median(rows, axis=0)
@@ -224,7 +226,7 @@ def _first_guess(stream: Stream, start: Any, count: int) -> tuple[StudentMixture
         point, centre = spec_of(start), flatten(start)
         scale, status = 1 + abs(centre) / 100, flag(~jnp.isfinite(centre), Status.INVALID_PARAMETER)
     # The components start a little apart, so that EM can tell them apart.
-    offsets = normal.quantile(stream.fold(0).tails((count, len(centre)), centre.dtype))
+    offsets = normal.quantile(stream.fold(0).signed_tails((count, len(centre)), centre.dtype))
     offsets = (offsets - offsets.mean(axis=0)) / max(2, len(centre) ** 0.5)
     trils = jnp.broadcast_to(jnp.diag(scale), (count, len(centre), len(centre)))
     return StudentMixture(

@@ -6,21 +6,23 @@ from typing import Any, Unpack
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
 from jaxmc.adaptive import levels
-from jaxmc.core.arguments import Array, as_count, as_key, as_scalar
-from jaxmc.core.compiled import compiled, is_traced
+from jaxmc.core.arguments import as_count, as_key, as_scalar
 from jaxmc.core.derivatives import refuse
 from jaxmc.core.estimate import Count, Estimate
-from jaxmc.core.jumps import analyse, smooth
-from jaxmc.core.special import normal
+from jaxmc.core.marks import smooth
+from jaxmc.core.transforms import is_traced
 from jaxmc.distributions.adapter import as_distribution
-from jaxmc.distributions.base import Native
+from jaxmc.distributions.base import Batched
 from jaxmc.distributions.target import LogDensity, scalar_program
 from jaxmc.estimators.engine import estimate
 from jaxmc.estimators.moments import Kind
 from jaxmc.estimators.plan import Options
+from jaxmc.kernels.compiled import compiled
+from jaxmc.special import normal
+from jaxmc.tracing.jumps import analyse
 
 MOST_DIMENSIONS = 2000
 _MOVING_LIMIT = (
@@ -97,7 +99,7 @@ def _tolerances(options: Options, dtype: Any) -> Array | None:
     return jnp.stack([as_scalar(name, 0 if x is None else x, dtype) for name, x in given.items()])
 
 
-def _scored(dist: Native) -> Native:
+def _scored(dist: Batched) -> Batched:
     """`dist`, which refuses the derivatives that the score function cannot give."""
     leaves = jax.tree.leaves(dist)
     if not dist._has_density:
@@ -115,12 +117,12 @@ def _scored(dist: Native) -> Native:
 
 
 @compiled()
-def _point_of(dist: Native, z: Array) -> Any:
+def _point_of(dist: Batched, z: Array) -> Any:
     return jax.tree.map(lambda leaf: leaf[0], smooth(dist._from_normal)(z[None]))
 
 
 @compiled()
-def _log_target(dist: Native | None, z: Array) -> Array:
+def _log_target(dist: Batched | None, z: Array) -> Array:
     standard = normal.log_pdf(z).sum()
     if dist is None:
         return standard

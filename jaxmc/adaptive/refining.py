@@ -5,23 +5,23 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
 from jaxmc.adaptive import peaks
 from jaxmc.adaptive.grid import Grid
 from jaxmc.adaptive.peaks import LogHeights, Peaks, Records
 from jaxmc.adaptive.tempering import finite, temper, weigh
-from jaxmc.core.arguments import Array, elements
-from jaxmc.core.compiled import compiled
-from jaxmc.core.fusion import stored
-from jaxmc.core.layout import to_rows
+from jaxmc.core.arguments import elements
 from jaxmc.core.node import select
-from jaxmc.core.program import Program
-from jaxmc.core.special import normal
 from jaxmc.core.status import Status, flag
 from jaxmc.distributions.box import Box
-from jaxmc.distributions.elementary import strictly_between
+from jaxmc.distributions.families.elementary import strictly_between
+from jaxmc.kernels.barriers import materialize
+from jaxmc.kernels.compiled import compiled
+from jaxmc.kernels.tables import to_rows
 from jaxmc.points.stream import Stream
+from jaxmc.special import normal
+from jaxmc.tracing.program import Program
 
 _SETTLING_ROUNDS = 5  # At the full power, before the search.
 _MENDING_ROUNDS = 3  # After it.
@@ -88,8 +88,10 @@ def fit(key: Array, f: Program, box: Box, budget: Budget) -> tuple[Fit, Array]:
     last_search = budget.rounds - 1 - min(_MENDING_ROUNDS, budget.rounds // 3)
 
     def heights(rows: Array) -> Array:
-        points = stretch(box, rows.reshape(-1, *box._shape))
-        return finite(jnp.log(stored(lambda: abs(to_rows(jax.vmap(f)(points), dtype))).sum(axis=0)))
+        points = stretch(box, rows.reshape(-1, *box._point_shape))
+        return finite(
+            jnp.log(materialize(lambda: abs(to_rows(jax.vmap(f)(points), dtype))).sum(axis=0))
+        )
 
     def draw(now: _State) -> _State:
         # Once the fit has settled, the rounds to spare look for peaks among uniform draws.
@@ -240,7 +242,7 @@ def _first_state(stream: Stream, box: Box, budget: Budget, next_search: int) -> 
     records = Records.empty(cells, dim, dtype)
     middles = jnp.full((count, dim), 0.5, dtype)
     unknown = Peaks.unknown(middles, middles)
-    grid = _first_grid(stream, Box(jnp.zeros(box._shape, dtype), 1), budget.size)
+    grid = _first_grid(stream, Box(jnp.zeros(box._point_shape, dtype), 1), budget.size)
     return _State(
         grid, records, unknown, jnp.zeros((), dtype), nothing, zero, zero, zero, zero + next_search
     )
@@ -253,7 +255,7 @@ def _first_grid(stream: Stream, box: Box, size: int) -> Grid:
         64 if size >= 4096 * dim or (dim == 1 and size >= 1024) else 32 if size >= 128 * dim else 16
     )
     count = 1 if dim == 1 else max(3, min(6, size // (2 * bins * dim)))
-    tilts = normal.quantile(stream.tails((count, dim, 1), dtype))
+    tilts = normal.quantile(stream.signed_tails((count, dim, 1), dtype))
     masses = jax.nn.softmax(
         (tilts - tilts.mean(axis=0)) * jnp.linspace(-1, 1, bins, dtype=dtype) / dim**0.5
     )

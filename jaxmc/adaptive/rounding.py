@@ -6,31 +6,31 @@ the last float. The bias that this leaves is about the change from making the st
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
 from jaxmc.adaptive.design_points import Margins
-from jaxmc.core.arguments import Array
-from jaxmc.core.program import programs_in
-from jaxmc.core.special import normal
-from jaxmc.distributions.base import Native
+from jaxmc.distributions.base import Batched
+from jaxmc.special import normal
+from jaxmc.tracing.program import programs_in
 
 _SLOPE_FROM = 16  # Steps from the end at which the slope of g is taken.
 _NOISE = 2  # Standard errors by which a change must stand out.
 
 
-def _along_axes(tail: float, dist: Native) -> Array:
+def _along_axes(tail: float, dist: Batched) -> Array:
     """For each side and axis, the point with this much probability beyond it: (2 dim, dim)."""
     reach = -normal.quantile(jnp.asarray(tail, dist._dtype))
     axes = jnp.eye(dist.uniform_dim, dtype=dist._dtype)
     return reach * jnp.concatenate([-axes, axes])
 
 
-def may_round(dist: Native) -> bool:
+def may_round(dist: Batched) -> bool:
     """Normal families take no uniforms here, and the steps of jaxmc's discrete ones are exact."""
-    through_uniforms = type(dist)._from_normal is Native._from_normal
+    through_uniforms = type(dist)._from_normal is Batched._from_normal
     return through_uniforms and (not dist._discrete or bool(programs_in(dist)))
 
 
-def coarse_ends(dist: Native) -> Array:
+def coarse_ends(dist: Batched) -> Array:
     """For the lower and the upper end of each axis, whether the points stop moving there."""
     step = float(jnp.finfo(dist._dtype).epsneg)
     probes = jnp.concatenate([_along_axes(step / 8, dist), _along_axes(step / 2**20, dist)])
@@ -43,7 +43,7 @@ def evaluations(draws: int, dim: int) -> int:
 
 
 def log_bias(
-    margins: Margins, dist: Native, coarse: Array, z: Array, failed: Array, log_weights: Array
+    margins: Margins, dist: Batched, coarse: Array, z: Array, failed: Array, log_weights: Array
 ) -> Array:
     """The log of the bias, from weighted draws and from g at the end of each axis."""
     step = float(jnp.finfo(z.dtype).epsneg)

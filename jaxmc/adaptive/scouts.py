@@ -1,10 +1,9 @@
 """Clusters of the wide draws that failed, for regions where g has no slope to descend."""
 
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
-from jaxmc.adaptive.tempering import blend, matmul, shares
-from jaxmc.core.arguments import Array
+from jaxmc.adaptive.tempering import logsumexp_rows, matmul, responsibilities
 
 SPREAD = 2.5
 """The standard deviation of the wide draws."""
@@ -33,10 +32,10 @@ def clusters(z: Array, failed: Array, count: int) -> tuple[Array, Array]:
         # Log densities over that of a centred normal, times the variance.
         gains = matmul(locs, z.T) - (locs * locs).sum(axis=1)[:, None] / 2
         gains = jnp.where(used[:, None], gains, -jnp.inf)
-        parts, _, sizes = shares(gains / _CLAIM**2, weights)
+        parts, _, sizes = responsibilities(gains / _CLAIM**2, weights)
         locs += (sizes / (sizes + dim / 4))[:, None] * (matmul(parts, z) - locs)
         # EM lets two components share a cluster: move one to the failure least accounted for.
-        gain = jnp.where(failed, blend(gains / SPREAD**2) - jnp.log(used.sum()), jnp.inf)
+        gain = jnp.where(failed, logsumexp_rows(gains / SPREAD**2) - jnp.log(used.sum()), jnp.inf)
         gaps = ((locs[:, None] - locs) ** 2).sum(axis=2)
         gaps = jnp.where((number[:, None] > number) & used[:, None], gaps, jnp.inf).min(axis=1)
         due = (step >= _EM_STEPS) & (step < 4 * _EM_STEPS) & (step % 2 == 0)

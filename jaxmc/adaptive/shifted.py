@@ -5,18 +5,17 @@ from typing import Any, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
-from jaxmc.adaptive.tempering import DEFENCE, blend, effective, floored, matmul
-from jaxmc.core.arguments import Array
-from jaxmc.core.derivatives import usable
-from jaxmc.core.fusion import stored
-from jaxmc.core.packing import take
-from jaxmc.core.search import last_index
-from jaxmc.core.special import normal
-from jaxmc.core.special.elementary import LOG_TWO_PI
-from jaxmc.distributions.base import Native
-from jaxmc.points.tails import to_unit
+from jaxmc.adaptive.tempering import DEFENCE, effective, floored, logsumexp_rows, matmul
+from jaxmc.core.derivatives import safe_denominator
+from jaxmc.distributions.base import Batched
+from jaxmc.kernels.barriers import materialize
+from jaxmc.kernels.packing import take
+from jaxmc.kernels.search import last_index
+from jaxmc.points.signed import to_unit
+from jaxmc.special import normal
+from jaxmc.special.elementary import LOG_TWO_PI
 
 T = TypeVar("T")
 
@@ -42,7 +41,7 @@ def appended(slots: T, count: Array, rows: T, wanted: Array) -> tuple[T, Array]:
     return filled, places < capacity
 
 
-class ShiftedNormals(Native):
+class ShiftedNormals(Batched):
     """The first `count` components share 1 − DEFENCE by `weights`, and a broad one has the rest.
 
     With so few parameters the fit holds up in a hundred dimensions. No scale falls below its entry
@@ -117,25 +116,25 @@ class ShiftedNormals(Native):
         return matmul(normal.cdf(gaps / scales), weights)
 
     def _transform(self, tails: Array) -> Array:
-        (weights, locs, scales), u = self._with_broad(), stored(lambda: to_unit(tails[:, -1]))
-        starts = stored(lambda: jnp.cumsum(weights) - weights)
+        (weights, locs, scales), u = self._with_broad(), materialize(lambda: to_unit(tails[:, -1]))
+        starts = materialize(lambda: jnp.cumsum(weights) - weights)
         k = last_index(lambda index: take(starts, index) <= u, len(starts), u.shape)
         k = jnp.minimum(k, self.count)
-        z = stored(lambda: normal.quantiles(tails))[:, :-1]
-        return stored(lambda: take(locs, k) + take(scales, k)[:, None] * z)
+        z = materialize(lambda: normal.quantiles(tails))[:, :-1]
+        return materialize(lambda: take(locs, k) + take(scales, k)[:, None] * z)
 
     def _squares(self, rows: Array) -> Callable[[Array], Array]:
         """From locations to their squared distances from the rows: (locations, draws)."""
         if self._dim <= _FEW_DIMENSIONS:
-            columns = stored(lambda: list(rows.T))
+            columns = materialize(lambda: list(rows.T))
             return lambda locs: sum((x - locs[:, j, None]) ** 2 for j, x in enumerate(columns))  # type: ignore[return-value]
-        own = stored(lambda: (rows * rows).sum(axis=1))
+        own = materialize(lambda: (rows * rows).sum(axis=1))
         return lambda locs: own - 2 * matmul(locs, rows.T) + (locs * locs).sum(axis=1)[:, None]
 
     def _logs(self, weights: Array, squares: Array, scales: Array) -> Array:
         """The log of each component's weight times its density."""
         heights = jnp.log(weights) - self._dim * (jnp.log(scales) + LOG_TWO_PI / 2)
-        return stored(lambda: heights[:, None] - squares * (0.5 / scales**2)[:, None])
+        return materialize(lambda: heights[:, None] - squares * (0.5 / scales**2)[:, None])
 
     def log_densities(self, rows: Array) -> tuple[Array, Array]:
         """The log density of the fitted components alone, and that of the whole mixture."""
@@ -143,7 +142,7 @@ class ShiftedNormals(Native):
 
         def add(first: Array, total: Array) -> Array:
             weights, locs, scales = block_of((self.weights, self.locs, self.scales), first)
-            return jnp.logaddexp(total, blend(self._logs(weights, squares(locs), scales)))
+            return jnp.logaddexp(total, logsumexp_rows(self._logs(weights, squares(locs), scales)))
 
         fitted = over_blocks(self.count, add, jnp.full(len(rows), -jnp.inf, self._dtype))
         wide = self._logs(broad[0], squares(broad[1]), broad[2])[0]
@@ -160,10 +159,10 @@ class ShiftedNormals(Native):
         def of_block(first: Array, new: tuple[Array, ...]) -> tuple[Array, ...]:
             old = (self.weights, self.locs, self.scales, self.floors)
             shares, locs, scales, floors = block_of(old, first)
-            gaps = stored(lambda: squares(locs))
-            claims = stored(lambda: jnp.exp(self._logs(shares, gaps, scales) - fitted))
+            gaps = materialize(lambda: squares(locs))
+            claims = materialize(lambda: jnp.exp(self._logs(shares, gaps, scales) - fitted))
             totals = matmul(claims, weights)
-            parts = stored(lambda: claims * weights / usable(totals)[:, None])
+            parts = materialize(lambda: claims * weights / safe_denominator(totals)[:, None])
             # Faint claims on the draws of another region must not pull a component out of its own.
             hits = matmul(claims, counted)
             sizes = jnp.minimum(effective(parts.sum(axis=1), (parts * parts).sum(axis=1)), hits)
@@ -176,7 +175,7 @@ class ShiftedNormals(Native):
             # James and Stein's shrinkage: in many dimensions most of a move is noise.
             noise = (self._dim - 1) * scales**2 / jnp.maximum(sizes, 1e-6)
             trust = sizes / (sizes + self._dim / 4)
-            step = jnp.clip(1 - noise / usable(moved), 0, trust)
+            step = jnp.clip(1 - noise / safe_denominator(moved), 0, trust)
             variance = scales**2 + trust * (spread - scales**2)
             parts_of_block = (
                 jnp.maximum(totals, kept),

@@ -3,14 +3,13 @@
 from typing import Any
 
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
-from jaxmc.core.arguments import Array
-from jaxmc.core.derivatives import usable
-from jaxmc.core.fusion import stored
-from jaxmc.core.special.elementary import log
-from jaxmc.core.sums import over_rows
-from jaxmc.points.tails import to_unit
+from jaxmc.core.derivatives import safe_denominator
+from jaxmc.kernels.barriers import materialize
+from jaxmc.kernels.sums import over_rows
+from jaxmc.points.signed import to_unit
+from jaxmc.special.elementary import log
 
 _LEAST_POWER = 1e-12
 DEFENCE = 0.05
@@ -24,7 +23,7 @@ def matmul(a: Array, b: Array) -> Array:
 def weigh(logs: Array) -> tuple[Array, Array]:
     """Weights that sum to 1, and their effective number; zeros if there is no weight."""
     top = jnp.maximum(logs.max(), jnp.finfo(logs.dtype).min)
-    weights = stored(lambda: jnp.exp(logs - top))
+    weights = materialize(lambda: jnp.exp(logs - top))
     total = jnp.maximum(weights.sum(), 1)
     return weights / total, effective(total, (weights * weights).sum())
 
@@ -66,19 +65,19 @@ def pick(weights: Array, tail: Array) -> Array:
     return sum((u > edge for edge in jnp.cumsum(weights)[:-1]), jnp.zeros(u.shape, jnp.int32))
 
 
-def blend(logs: Array) -> Array:
+def logsumexp_rows(logs: Array) -> Array:
     """log Σ exp over axis 0, which is short."""
     top = lax.stop_gradient(over_rows(jnp.maximum, logs))
-    top = stored(lambda: jnp.where(jnp.isfinite(top), top, 0))
-    return stored(lambda: top + log(over_rows(jnp.add, jnp.exp(logs - top))))
+    top = materialize(lambda: jnp.where(jnp.isfinite(top), top, 0))
+    return materialize(lambda: top + log(over_rows(jnp.add, jnp.exp(logs - top))))
 
 
-def shares(logs: Array, weights: Array) -> tuple[Array, Array, Array]:
+def responsibilities(logs: Array, weights: Array) -> tuple[Array, Array, Array]:
     """The E step: each component's part of each weight, its total, and its effective number."""
-    parts = stored(lambda: weights * jnp.exp(logs - blend(logs)))
+    parts = materialize(lambda: weights * jnp.exp(logs - logsumexp_rows(logs)))
     parts = jnp.where(weights > 0, parts, 0)
     totals = parts.sum(axis=1)
-    parts = stored(lambda: parts / usable(totals)[:, None])
+    parts = materialize(lambda: parts / safe_denominator(totals)[:, None])
     return parts, totals, effective(parts.sum(axis=1), (parts * parts).sum(axis=1))
 
 

@@ -6,22 +6,23 @@ from typing import Any, Unpack
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxmc.adaptive import refining
 from jaxmc.adaptive.grid import Grid
 from jaxmc.adaptive.refining import Budget
-from jaxmc.core.arguments import Array, as_count, as_key, elements
-from jaxmc.core.compiled import batch_elements, compiled, whole_loops
+from jaxmc.core.arguments import as_count, as_key, elements
 from jaxmc.core.estimate import Count, Estimate
-from jaxmc.core.program import Program
 from jaxmc.distributions.box import Box
 from jaxmc.distributions.target import LogDensity
 from jaxmc.estimators.engine import estimate
 from jaxmc.estimators.moments import Kind
 from jaxmc.estimators.plan import Options, make_plan
 from jaxmc.estimators.problem import integrand_program
+from jaxmc.kernels.compiled import compiled
+from jaxmc.kernels.sizes import batch_elements, pad_to_vector_width
+from jaxmc.tracing.program import Program
 
 MOST_DIMENSIONS = 256
 _ROUNDS = 20
@@ -145,7 +146,7 @@ def _round_size(budget: int, f: Program, box: Box) -> int:
     dim = elements(box._point)
     size = max(budget // _ROUNDS, min(budget // 4, 256 * dim))
     size = min(size, max(256 * dim, 2 * batch_elements() // max(f.widest(), dim)))
-    return whole_loops(size - 7)
+    return pad_to_vector_width(size - 7)
 
 
 @compiled()

@@ -1,1 +1,1 @@
-"""What every layer shares: results, faults, user functions and special functions."""
+"""What every layer shares: `Estimate`, `Status`, arguments, pytrees and derivative rules."""

@@ -1,21 +1,18 @@
 """Taking arguments as users give them, and naming the one that is wrong."""
 
-import functools
 import math
 import numbers
-import os
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from jax.sharding import AxisType, Mesh
 
-from jaxmc.core.compiled import is_traced
-
-Array = jax.Array
-Shape = tuple[int, ...]
+from jaxmc.core.transforms import is_traced
+from jaxmc.core.types import Shape
 
 
 def as_key(key: Any) -> Array:
@@ -158,36 +155,6 @@ def draws_in(name: str, batch: Any, least: int) -> int:
 
 def elements(tree: Any) -> int:
     return sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(tree))
-
-
-def require_room(name: str, count: int, point: Any, devices: int = 1) -> None:
-    """Refuse to return `count` points if they cannot fit in memory."""
-    sizes = (math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(point))
-    needed = count * sum(sizes)
-    if needed > _memory() * devices or count >= 2**32 or not _can_reserve(needed // devices):
-        raise ValueError(
-            f"{name} asks for {count:,} draws ({needed / 1e9:,.1f} GB), more than one array in "
-            "memory can hold. Draw them in parts, or use an estimator, which holds one batch."
-        )
-
-
-def _can_reserve(size: int) -> bool:
-    """Whether the process may have this many more bytes. Past a ulimit XLA would hang."""
-    if size > 2**27 and jax.default_backend() == "cpu":
-        try:
-            np.empty(size, np.uint8)  # Its pages are never touched.
-        except MemoryError:
-            return False
-    return True
-
-
-@functools.cache
-def _memory() -> float:
-    if limit := (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit"):
-        return limit
-    if os.name == "posix":
-        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    return math.inf
 
 
 def _kind(value: Any) -> str:

@@ -6,13 +6,12 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
-from jaxmc.core.compiled import lenient
-from jaxmc.core.fusion import opaque
-from jaxmc.core.vouching import is_transparent, smooth, transparent
+from jaxmc.core.marks import is_transparent, smooth, transparent
+from jaxmc.core.transforms import standard_promotion
 
-Array = jax.Array
 T = TypeVar("T")
 
 
@@ -47,21 +46,21 @@ def only_moving(
     return of_moving, [leaves[i] for i in moving], [directions[i] for i in moving]
 
 
-def still(tree: T) -> T:
+def zero_tangent(tree: T) -> T:
     """The tangent of a pytree that does not move."""
     return jax.tree.map(functools.partial(zero_from_primal, symbolic_zeros=True), tree)
 
 
-def with_rule(fn: Callable[..., T], rule: Callable[..., Any]) -> Callable[..., T]:
+def with_jvp(fn: Callable[..., T], rule: Callable[..., Any]) -> Callable[..., T]:
     """`fn`, whose tangent is `rule(result, primals, tangents)`, with symbolic zeros.
 
     This vouches that `fn` is smooth, or that the rule answers for its jumps, unless `fn` is marked
     `transparent`.
     """
-    wrapped = jax.custom_jvp(lenient(fn))
+    wrapped = jax.custom_jvp(standard_promotion(fn))
 
     @functools.partial(wrapped.defjvp, symbolic_zeros=True)
-    @lenient
+    @standard_promotion
     def _(primals: Any, tangents: Any) -> Any:
         result = wrapped(*primals)
         return result, rule(result, primals, tangents)
@@ -76,7 +75,7 @@ def with_slopes(fn: Callable[..., Array], slopes: Callable[..., Any]) -> Callabl
         each = slopes(*args)
         return sum((each[i] * tangents[i] for i in moving_leaves(tangents)), jnp.zeros_like(result))
 
-    return with_rule(fn, rule)
+    return with_jvp(fn, rule)
 
 
 def elementwise(fn: Callable[..., Array]) -> Callable[..., Array]:
@@ -91,7 +90,7 @@ def elementwise(fn: Callable[..., Array]) -> Callable[..., Array]:
             total += partial_derivative(fn, which)(*args) * tangents[which]
         return total
 
-    return with_rule(fn, rule)
+    return with_jvp(fn, rule)
 
 
 def partial_derivative(fn: Callable[..., Array], which: int) -> Callable[..., Array]:
@@ -117,21 +116,7 @@ def implicit(residual: Callable[[Array, Any], Array], root: Array, parameters: A
         slope = jax.jvp(lambda x: residual(x, parameters), (root,), (jnp.ones_like(root),))[1]
         return tangent_of(lambda p: residual(root, p), parameters, tangents[1]) * (-1 / slope)
 
-    return with_rule(lambda root, _: root, rule)(jax.lax.stop_gradient(root), parameters)
-
-
-def in_place(fn: Callable[[Any, Array], Array], parameters: Any, x: Array) -> Array:
-    """An elementwise `fn(parameters, x)` that overwrites x, since fresh memory is slow."""
-
-    def once(parameters: Any, x: Array) -> Array:
-        return jax.lax.fori_loop(
-            jnp.int32(0), opaque(jnp.int32(1)), lambda _, x: fn(parameters, x), x
-        )
-
-    def rule(_: Array, primals: Any, tangents: Any) -> Array:
-        return tangent_of(lambda both: fn(*both), primals, tangents)
-
-    return with_rule(once, rule)(parameters, x)
+    return with_jvp(lambda root, _: root, rule)(jax.lax.stop_gradient(root), parameters)
 
 
 def refuse(value: T, moved_by: Any, message: str, allowed: int = 0) -> T:
@@ -159,7 +144,7 @@ def poison(tree: T, valid: Array) -> T:
     return jax.tree.map(spoil, tree)
 
 
-def usable(size: Array) -> Array:
+def safe_denominator(size: Array) -> Array:
     """A size to divide by, with 1 in place of 0 or a subnormal, whose inverse overflows."""
     return jnp.where(size >= jnp.finfo(jnp.result_type(size, float)).tiny, size, 1)
 

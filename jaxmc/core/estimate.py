@@ -6,15 +6,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from jaxmc.core import printing
 from jaxmc.core import status as faults
-from jaxmc.core.arguments import Array, as_scalar
-from jaxmc.core.compiled import compiled, is_traced, lenient
-from jaxmc.core.derivatives import poison, safe_sqrt, usable
+from jaxmc.core.arguments import as_scalar
+from jaxmc.core.derivatives import poison, safe_denominator, safe_sqrt
 from jaxmc.core.layout import flatten, unflatten
 from jaxmc.core.node import Node
-from jaxmc.core.special.inverse import student_distance
+from jaxmc.core.transforms import is_traced, standard_promotion
+from jaxmc.special.inverse import student_multiple
 
 COVARIANCE_BY_DEFAULT = 32
 """The most outputs whose covariance is kept unasked."""
@@ -121,7 +122,7 @@ class Estimate(Node):
         return jax.tree.map(lambda e, penalty: e * e + penalty, self._error, self._penalty)
 
     @property
-    @lenient
+    @standard_promotion
     def term_variance(self) -> Any:
         """n · stderr²: the variance of one term, by which proposals compare."""
 
@@ -132,7 +133,7 @@ class Estimate(Node):
         return jax.tree.map(of_leaf, self._error, self._penalty)
 
     @property
-    @lenient
+    @standard_promotion
     def cov(self) -> Array | None:
         """The covariance of the flattened value; None past 32 outputs without `covariance=True`."""
         if self._correlation is None:
@@ -156,7 +157,7 @@ class Estimate(Node):
         given = as_scalar("level", level, self.df.dtype)
         if not is_traced(given) and not 0 < given < 1:
             raise ValueError(f"level must lie strictly between 0 and 1, not {level}.")
-        multiple = _student_multiple(self.df, given)
+        multiple = student_multiple(self.df, given)
 
         def end(sign: int, value: Array, stderr: Array) -> Array:
             return value + sign * _across(multiple, value) * stderr
@@ -203,16 +204,10 @@ def split_covariance(cov: Array, keep: bool = True) -> tuple[Array, Array | None
         return spread, jnp.ones((1, 1), cov.dtype)
     if cov.ndim == 1 or not keep:
         return spread, None
-    inverse = jnp.where(spread > 0, 1 / usable(spread), 0)
+    inverse = jnp.where(spread > 0, 1 / safe_denominator(spread), 0)
     return spread, jnp.where(jnp.eye(len(cov), dtype=bool), 1, cov * inverse * inverse[:, None])
 
 
 def _across(per_lane: Array, leaf: Array) -> Array:
     """A number for each `vmap` lane, shaped to broadcast against a leaf of the value."""
     return per_lane.reshape(per_lane.shape + (1,) * (leaf.ndim - per_lane.ndim))
-
-
-@compiled()
-def _student_multiple(df: Array, level: Array) -> Array:
-    df = jnp.clip(jax.lax.stop_gradient(df), 1, 1e12)
-    return poison(student_distance(df, jnp.log((1 - level) / 2)), (level > 0) & (level < 1))

@@ -6,41 +6,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
-Array = jax.Array
-
-
-def to_rows(batch: Any, dtype: Any) -> Array:
-    """A batch of pytrees as a matrix with a row for each element and a column for each draw."""
-    leaves = [x.reshape(len(x), math.prod(x.shape[1:])).T for x in jax.tree.leaves(batch)]
-    return jnp.concatenate([leaf.astype(dtype) for leaf in leaves])
-
-
-def to_table(batch: Any, dtype: Any, wide: bool) -> Array:
-    """A batch with its draws along axis 1: rows, or if `wide`, (1, draws, outputs).
-
-    Many outputs fill the vector registers as they come, and are slow to transpose.
-    """
-    if wide:
-        return flatten(jax.tree.map(lambda leaf: leaf.astype(dtype), batch), 1)[None]
-    return to_rows(batch, dtype)
-
-
-def outputs_in(table: Array) -> int:
-    return table.size // table.shape[1]
-
-
-def pick_rows(table: Array, outputs: Any) -> Array:
-    return table[0][:, outputs].T if table.ndim == 3 else table[outputs]
-
-
-def per_draw(x: Any, table: Array) -> Any:
-    """A number for each draw, or one for all, shaped to broadcast against the table."""
-    return x[:, None] if table.ndim == 3 and jnp.ndim(x) else x
-
-
-def per_output(x: Array, table: Array) -> Array:
-    return x if table.ndim == 3 else x[:, None]
+from jaxmc.core.types import Shape
 
 
 def flatten(tree: Any, leading: int = 0) -> Array:
@@ -64,3 +32,11 @@ def unflatten(flat: Array, like: Any) -> Any:
 def spec_of(tree: Any, leading: int = 0) -> Any:
     """The shapes and dtypes of a pytree, without its first `leading` axes."""
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[leading:], x.dtype), tree)
+
+
+def shapes_of(point: Any) -> Any:
+    return jax.tree.map(lambda leaf: leaf.shape, point)
+
+
+def unflatten_leading(points: Any, shape: Shape) -> Any:
+    return jax.tree.map(lambda leaf: leaf.reshape(shape + leaf.shape[1:]), points)

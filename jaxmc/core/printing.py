@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxmc.core.compiled import is_traced
+from jaxmc.core.transforms import is_traced
 
 _MOST_ROWS = 24
 Row = tuple[str, str, str]

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmc.core.compiled import is_traced
+from jaxmc.core.transforms import is_traced
 
 
 class MonteCarloError(ValueError):

@@ -5,13 +5,13 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxmc.core.arguments import Array
-from jaxmc.core.compiled import is_direct
-from jaxmc.core.derivatives import is_moving, with_rule
+from jaxmc.core.derivatives import is_moving, with_jvp
 from jaxmc.core.status import MonteCarloError
+from jaxmc.core.transforms import is_direct
 
 T = TypeVar("T")
 
@@ -40,7 +40,7 @@ def watch_derivative(tree: T, reverse: bool) -> T:
 
     def watched(leaf: Any) -> Any:
         bare = isinstance(leaf, jax.core.Tracer) and leaf.to_concrete_value() is not None
-        return with_rule(lambda x: x, rule)(leaf) if bare else leaf
+        return with_jvp(lambda x: x, rule)(leaf) if bare else leaf
 
     return tree if is_direct() else jax.tree.map(watched, tree)
 

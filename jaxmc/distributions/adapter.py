@@ -6,11 +6,11 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
-from jaxmc.core.arguments import Array, Shape, elements, float_dtype
-from jaxmc.core.jumps import analyse
-from jaxmc.core.program import Program
-from jaxmc.distributions.base import Distribution, Native, over_points, status_of
+from jaxmc.core.arguments import elements, float_dtype
+from jaxmc.core.types import Shape
+from jaxmc.distributions.base import Batched, Distribution, over_points, status_of
 from jaxmc.distributions.foreign import (
     is_integer_valued,
     log_prob_of,
@@ -21,20 +21,22 @@ from jaxmc.distributions.foreign import (
 )
 from jaxmc.distributions.overrides import require_not_withdrawn
 from jaxmc.distributions.univariate import Univariate
-from jaxmc.points import tails
+from jaxmc.points.signed import to_unit
 from jaxmc.points.stream import Stream
+from jaxmc.tracing.jumps import analyse
+from jaxmc.tracing.program import Program
 
 _BLOCK = 1024  # Numbers drawn from one key.
 
 
-def as_distribution(name: str, dist: Any, key: Array | None = None, tails: bool = False) -> Native:
+def as_distribution(name: str, dist: Any, key: Array | None = None, tails: bool = False) -> Batched:
     """`dist` as one of jaxmc's own. `key` is the kind to hand it; `tails` asks for its CDF too."""
     if is_built_in(dist):
         return dist
     if isinstance(dist, type):
         raise TypeError(f"{name} must be a distribution, not its class: call {dist.__name__}(...).")
     require_not_withdrawn(dist, "sample")
-    if not (hasattr(dist, "sample") and (isinstance(dist, Native) or hasattr(dist, "log_prob"))):
+    if not (hasattr(dist, "sample") and (isinstance(dist, Batched) or hasattr(dist, "log_prob"))):
         raise TypeError(
             f"{name} must be a distribution, with sample and log_prob, not {type(dist).__name__}."
         )
@@ -43,7 +45,7 @@ def as_distribution(name: str, dist: Any, key: Array | None = None, tails: bool 
 
 def is_built_in(dist: Any) -> bool:
     """Whether its private methods describe it, as they do not once a public one is overridden."""
-    return isinstance(dist, Native) and not dist._overridden
+    return isinstance(dist, Batched) and not dist._overridden
 
 
 class Adapter(Univariate):
@@ -67,7 +69,7 @@ class Adapter(Univariate):
         has_density &= hasattr(dist, "log_prob")
         self._whole, self._atomic = is_integer_valued(dist), tails and may_have_atoms(dist)
         self._may_leap = tails and may_have_valleys(dist)
-        self._fault = status_of(dist) if isinstance(dist, Native) else None
+        self._fault = status_of(dist) if isinstance(dist, Batched) else None
         self._density = Program(name, log_prob_of(dist), point) if has_density else None
         self._from_uniform: Any = (
             None
@@ -92,7 +94,7 @@ class Adapter(Univariate):
         return jax.tree.unflatten(self._spec[1], self._spec[0])
 
     @property
-    def _shape(self) -> Shape:
+    def _point_shape(self) -> Shape:
         return self._point.shape
 
     @property
@@ -111,7 +113,7 @@ class Adapter(Univariate):
         return jnp.int32(0) if self._fault is None else self._fault
 
     def _transform(self, signed: Array) -> Any:
-        return jax.vmap(self._from_uniform)(tails.to_unit(signed))
+        return jax.vmap(self._from_uniform)(to_unit(signed))
 
     def _draw(self, stream: Stream, n: int) -> Any:
         block = len(jax.tree.leaves(self._sampler.output)[0])
@@ -127,7 +129,7 @@ class Adapter(Univariate):
             return jnp.where(x == jnp.floor(x), log_prob, -jnp.inf)
         return log_prob
 
-    def _pathless(self, asserted: bool) -> Self:
+    def _needs_score_gradient(self, asserted: bool) -> Self:
         key = jax.ShapeDtypeStruct((), self._key_dtype)
         found = analyse(Program.__call__, self._sampler, key)
         doubtful = found.detaches or any(jump.moved_by for jump in found.jumps)

@@ -1,6 +1,5 @@
 """What a distribution is: the public interface, and the batched core behind jaxmc's own."""
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
@@ -8,13 +7,11 @@ from typing import Any, ClassVar, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from jaxmc.core.arguments import (
-    Array,
-    Shape,
     as_floats,
     as_key,
     as_mesh,
@@ -23,22 +20,25 @@ from jaxmc.core.arguments import (
     common_shape,
     elements,
     float_dtype,
-    require_room,
 )
-from jaxmc.core.columns import by_columns
-from jaxmc.core.compiled import LONG_LOOP, batch_elements, compiled, is_traced, whole_loops
 from jaxmc.core.derivatives import poison
-from jaxmc.core.fusion import stored
-from jaxmc.core.jumps import smooth
+from jaxmc.core.layout import unflatten_leading
+from jaxmc.core.marks import smooth
 from jaxmc.core.node import Node
 from jaxmc.core.printing import parameter_text
-from jaxmc.core.special import normal
 from jaxmc.core.status import MonteCarloError, Status, explain, flag, union
-from jaxmc.core.sums import along_rows
+from jaxmc.core.transforms import is_traced
+from jaxmc.core.types import Shape
 from jaxmc.distributions.overrides import withdraw_inherited
-from jaxmc.points import tails
+from jaxmc.kernels.batching import in_batches
+from jaxmc.kernels.compiled import compiled
+from jaxmc.kernels.memory import require_room
+from jaxmc.kernels.sums import along_rows
 from jaxmc.points.sharing import on_each_device, share_of
+from jaxmc.points.signed import from_unit
 from jaxmc.points.stream import Stream
+from jaxmc.special import normal
+from jaxmc.tracing.columns import by_columns
 
 
 class Distribution(Node):
@@ -81,13 +81,13 @@ class Distribution(Node):
         raise TypeError(f"{type(self).__name__} has no log_prob.")
 
 
-class Native(Distribution):
+class Batched(Distribution):
     """One of jaxmc's own distributions. The private methods take batches along axis 0."""
 
     _shown: ClassVar[tuple[str, ...]] = ()
     _requirement: ClassVar[str] = ""
     _has_poles: ClassVar[bool] = False  # Whether the density may be infinite at an edge.
-    _crowding: ClassVar[int] = 4  # How many times smaller than usual a batch of its draws is.
+    _batch_divisor: ClassVar[int] = 4  # How many times smaller than usual a batch of its draws is.
     _overridden: ClassVar[bool] = False  # Whether a user's subclass redefines a public method.
 
     def __init_subclass__(cls) -> None:
@@ -185,7 +185,7 @@ class Native(Distribution):
         return self._transform(jnp.where(z > 0, -size, size))
 
     def _draw(self, stream: Stream, n: int) -> Any:
-        return self._transform(stream.tails((n, self.uniform_dim), self._dtype))
+        return self._transform(stream.signed_tails((n, self.uniform_dim), self._dtype))
 
     def _in_rows(self, make: Callable[[Self, int], Any], n: int) -> Any:
         """`make(self, n)`, which is shaped like n points, in the fastest arrangement."""
@@ -198,7 +198,7 @@ class Native(Distribution):
         """Any number of draws, made in batches that stay in cache."""
         return in_batches(
             n,
-            self._crowding * self._width,
+            self._batch_divisor * self._width,
             lambda index, _, size: poison(self._draw_batch(stream.fold(index), size), valid),
         )
 
@@ -209,7 +209,7 @@ class Native(Distribution):
         """One log density for each point of a batch."""
         return sum_over_point(self._log_prob(points))
 
-    def _pathless(self, asserted: bool) -> Self:
+    def _needs_score_gradient(self, asserted: bool) -> Self:
         """For each leaf, whether draws lack a derivative in it that gives the right mean.
 
         With `asserted`, the user vouches for whatever is merely in doubt.
@@ -264,7 +264,7 @@ class Native(Distribution):
 
     def _from_unit(self, u: Array) -> Any:
         inside = jnp.clip(u, jnp.finfo(u.dtype).tiny, 1 - jnp.finfo(u.dtype).epsneg)
-        points = self._aligned()._transform(tails.from_unit(inside).reshape(-1, u.shape[-1]))
+        points = self._aligned()._transform(from_unit(inside).reshape(-1, u.shape[-1]))
         valid = ((u >= 0) & (u <= 1)).all(axis=-1).ravel()
         return unflatten_leading(jax.vmap(poison)(points, valid), u.shape[:-1])
 
@@ -300,35 +300,10 @@ class Native(Distribution):
         return result
 
 
-def in_batches(n: int, width: int, make: Callable[[Any, Any, int], Any]) -> Any:
-    """n rows from `make(batch, start, size)`. The last batch overwrites part of the one before."""
-    batches = -(-n // max(1, batch_elements() // width))
-    if batches == 1 and (n < LONG_LOOP or n == whole_loops(n)):
-        return make(0, 0, n)
-    batches = max(batches, 2)
-    size = -(-n // batches)
-    size = whole_loops(size) if size > 64 else size
-    batch = jax.jit(lambda index, start: make(index, start, size))
-    again = jax.checkpoint(lambda *place: stored(lambda: batch(*place)), prevent_cse=False)
-
-    def write(rows: Any, index: Array) -> Any:
-        start = jnp.minimum(index.astype(jnp.uint32) * size, jnp.uint32(n - size))
-        update = functools.partial(lax.dynamic_update_slice_in_dim, start_index=start, axis=0)
-        return jax.tree.map(update, rows, again(index, start)), None
-
-    one = jax.eval_shape(batch, jnp.int32(0), jnp.uint32(0))
-    empty = jax.tree.map(lambda leaf: lax.empty((n, *leaf.shape[1:]), leaf.dtype), one)
-    return lax.scan(write, empty, jnp.arange(batches, dtype=jnp.int32))[0]
-
-
 def sum_over_point(log_probs: Array) -> Array:
     if log_probs.ndim == 1:
         return log_probs
     return along_rows(log_probs.reshape(len(log_probs), math.prod(log_probs.shape[1:])))
-
-
-def unflatten_leading(points: Any, shape: Shape) -> Any:
-    return jax.tree.map(lambda leaf: leaf.reshape(shape + leaf.shape[1:]), points)
 
 
 def over_points(fn: Any, x: Any, point: Any) -> Any:
@@ -343,10 +318,10 @@ def over_points(fn: Any, x: Any, point: Any) -> Any:
 
 
 @compiled("method")
-def evaluate(dist: Native, method: str, *args: Any) -> tuple[Any, Array]:
+def evaluate(dist: Batched, method: str, *args: Any) -> tuple[Any, Array]:
     """A private method's result, NaN for an invalid distribution, and the status."""
 
-    def result(dist: Native, valid: Array, *args: Any) -> Any:
+    def result(dist: Batched, valid: Array, *args: Any) -> Any:
         return poison(dist._apply(method, *args), valid)
 
     status = status_of(dist)
@@ -354,7 +329,7 @@ def evaluate(dist: Native, method: str, *args: Any) -> tuple[Any, Array]:
 
 
 @compiled()
-def status_of(dist: Native) -> Array:
+def status_of(dist: Batched) -> Array:
     return smooth(dist._status)()
 
 
@@ -364,10 +339,10 @@ def _uniform(key: Array, shape: Shape, dtype: Any) -> Array:
 
 
 @compiled("shape", "mesh")
-def _sample(dist: Native, key: Array, shape: Shape, mesh: Mesh | None) -> tuple[Any, Array]:
+def _sample(dist: Batched, key: Array, shape: Shape, mesh: Mesh | None) -> tuple[Any, Array]:
     own = (shape[0] // mesh.size, *shape[1:]) if mesh and shape else shape
 
-    def draw(stream: Stream, dist: Native) -> Any:
+    def draw(stream: Stream, dist: Batched) -> Any:
         n = math.prod(own)
         draws = dist._draw_all(stream, max(n, 1), status_of(dist) == 0)
         return unflatten_leading(jax.tree.map(lambda leaf: leaf[:n], draws), own)

@@ -4,13 +4,14 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
-from jaxmc.core.arguments import Array, Shape, as_floats, common_shape
-from jaxmc.core.compiled import is_traced
+from jaxmc.core.arguments import as_floats, common_shape
 from jaxmc.core.host import rounded_away
 from jaxmc.core.status import Status
-from jaxmc.distributions.elementary import Uniform
+from jaxmc.core.transforms import is_traced
+from jaxmc.core.types import Shape
+from jaxmc.distributions.families.elementary import Uniform
 from jaxmc.points.stream import Stream
 
 _FACTORS = 64  # Mantissas from ½ to 1 whose product cannot underflow.

@@ -12,11 +12,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
-from jaxmc.core.arguments import Array, Shape
-from jaxmc.core.special.elementary import log1mexp
+from jaxmc.core.types import Shape
 from jaxmc.distributions.base import Distribution
+from jaxmc.special.elementary import log1mexp
 
 _COUNTS = {
     *("Bernoulli", "ProbitBernoulli", "Binomial", "BetaBinomial", "Geometric", "NegativeBinomial"),

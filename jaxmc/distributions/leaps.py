@@ -12,17 +12,17 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
-from jaxmc.core.arguments import Array
-from jaxmc.core.compiled import compiled, is_traced
-from jaxmc.core.derivatives import is_moving, moving_leaves, tangent_of, with_rule
-from jaxmc.core.fusion import when
-from jaxmc.core.jumps import smooth
-from jaxmc.core.search import cell_of
+from jaxmc.core.derivatives import is_moving, moving_leaves, tangent_of, with_jvp
+from jaxmc.core.marks import smooth
+from jaxmc.core.transforms import is_traced
 from jaxmc.distributions.base import sum_over_point
 from jaxmc.distributions.rare_classes import DEFENSIVE_SHARE, is_rare
 from jaxmc.distributions.univariate import Univariate
+from jaxmc.kernels.barriers import compute_if_any
+from jaxmc.kernels.compiled import compiled
+from jaxmc.kernels.search import cell_of
 from jaxmc.points.stream import Stream
 
 # A valley's depth is its density over that of the smaller side's mass spread between the two sides.
@@ -51,16 +51,16 @@ class Leaping(Univariate):
         return self._replace(_cuts=_find_cuts(lax.stop_gradient(self)))
 
     def _with_cuts_scored(self, flags: Self) -> Self:
-        """The flags of `_pathless`, given those that hold within a stretch."""
+        """The flags of `_needs_score_gradient`, given those that hold within a stretch."""
         if self._cuts is not None:
             return flags._replace(_cuts=True)  # So that the estimator asks for scores.
         return jax.tree.map(lambda flag: flag or self._may_leap, flags)
 
     def _transform(self, signed: Array) -> Array:
-        return self._quantile(self._held(signed.reshape(len(signed), *self._shape)))
+        return self._quantile(self._held(signed.reshape(len(signed), *self._point_shape)))
 
     def _draw(self, stream: Stream, n: int) -> Array:
-        return self._quantile(self._held(stream.tails((n, *self._shape), self._dtype)))
+        return self._quantile(self._held(stream.signed_tails((n, *self._point_shape), self._dtype)))
 
     def _held(self, tail: Array) -> Array:
         """The signed tails, moving so that each keeps its place within its stretch."""
@@ -101,7 +101,7 @@ class Leaping(Univariate):
             own = jnp.take_along_axis(logs, _by_element(cell_of, starts, x), axis=0)
             return sum_over_point(lax.stop_gradient(own) - own)
 
-        change = when(jnp.any(self._cuts[0] < jnp.inf), held)
+        change = compute_if_any(jnp.any(self._cuts[0] < jnp.inf), held)
         if self._floors is None:
             return change
         places, masses, floors = self._floors
@@ -114,7 +114,7 @@ class Leaping(Univariate):
 
     def _defensive(self, draws: int) -> Self | None:
         """Rare modes at either end, where signed tails resolve them, get a share of the draws."""
-        if self._cuts is None or self._shape:
+        if self._cuts is None or self._point_shape:
             return None
         floor = DEFENSIVE_SHARE / 2
         tails = jnp.stack(_both_tails(lax.stop_gradient(self), self._cuts))
@@ -153,7 +153,7 @@ def refuse_leaps(draws: Array, dist: Any, leaking: Callable[[Any, tuple[int, ...
             spoilt + (tangents[0] if is_moving(tangents[0]) else 0), draws.shape
         )
 
-    return with_rule(lambda draws, _: draws, rule)(draws, dist)
+    return with_jvp(lambda draws, _: draws, rule)(draws, dist)
 
 
 def _both_tails(dist: Univariate, x: Array) -> tuple[Array, Array]:
@@ -217,7 +217,7 @@ def _leaking(dist: Leaping, moving: tuple[int, ...], depth: float) -> list[Array
         (slopes,) = jax.vmap(pull_back)(jnp.stack([across, typical]).astype(tails.dtype))
         return [~(abs(slope[0]) <= _LEAK * abs(slope[1])) for slope in slopes]
 
-    return when(deep.any(), marks)
+    return compute_if_any(deep.any(), marks)
 
 
 def _shifted(both: tuple[Leaping, Array]) -> Array:
@@ -232,9 +232,9 @@ def _shifted(both: tuple[Leaping, Array]) -> Array:
         moved = start + share * (stop - start)
         return moved - lax.stop_gradient(moved)
 
-    return tail + when(jnp.any(dist._cuts[0] < jnp.inf), shift)
+    return tail + compute_if_any(jnp.any(dist._cuts[0] < jnp.inf), shift)
 
 
-_hold = with_rule(
+_hold = with_jvp(
     lambda _, tail: tail, lambda _, primals, tangents: tangent_of(_shifted, primals, tangents)
 )

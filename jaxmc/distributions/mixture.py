@@ -6,18 +6,19 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxmc.core.arguments import Array, Shape, as_parameters, as_tree, float_dtype
+from jaxmc.core.arguments import as_parameters, as_tree, float_dtype
 from jaxmc.core.derivatives import refuse
 from jaxmc.core.host import relative_to_largest
-from jaxmc.core.jumps import smooth
+from jaxmc.core.marks import smooth
 from jaxmc.core.node import select
 from jaxmc.core.status import first_fault
+from jaxmc.core.types import Shape
 from jaxmc.distributions.adapter import as_distribution
 from jaxmc.distributions.base import over_points
-from jaxmc.distributions.categorical import normalise
+from jaxmc.distributions.families.categorical import normalise
 from jaxmc.distributions.rare_classes import DEFENSIVE_SHARE, LIFT, is_rare
 from jaxmc.distributions.univariate import Univariate
 from jaxmc.points.stream import Stream
@@ -74,7 +75,7 @@ class Mixture(Univariate):
         return jax.tree.map(widest, *(component._point for component in self.components))
 
     @property
-    def _shape(self) -> Shape:
+    def _point_shape(self) -> Shape:
         return self._point.shape
 
     @property
@@ -104,9 +105,9 @@ class Mixture(Univariate):
     def _status(self) -> Array:
         return first_fault(super()._status(), *(c._status() for c in self.components))
 
-    def _pathless(self, asserted: bool) -> Self:
+    def _needs_score_gradient(self, asserted: bool) -> Self:
         return self._replace(
-            weights=True, components=[c._pathless(asserted) for c in self.components]
+            weights=True, components=[c._needs_score_gradient(asserted) for c in self.components]
         )
 
     def _with_cuts(self) -> Self:
@@ -174,11 +175,11 @@ class Mixture(Univariate):
         return self._choose(tails[:, 0], draws)
 
     def _draw(self, stream: Stream, n: int) -> Any:
-        tail = stream.fold(0).tails((n,), self._dtype)
+        tail = stream.fold(0).signed_tails((n,), self._dtype)
         if self._is_one_family():
             # Choose the parameters instead, and draw once.
             def spread(parameter: Array) -> Array:
-                return jnp.broadcast_to(parameter, (n, *self._shape))
+                return jnp.broadcast_to(parameter, (n, *self._point_shape))
 
             own = self._choose(tail, jax.tree.map(spread, self.components))
             return own._draw(stream.fold(1), 1)[0]

@@ -7,19 +7,22 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
-from jaxmc.core.arguments import Array, Shape, float_dtype
-from jaxmc.core.compiled import compiled
+from jaxmc.core.arguments import float_dtype
 from jaxmc.core.derivatives import implicit, with_slopes
-from jaxmc.core.jumps import DRAW, Analysis, analyse, smooth
-from jaxmc.core.program import Program, implied_dtype
-from jaxmc.core.search import first_float
-from jaxmc.core.special.elementary import log
+from jaxmc.core.marks import smooth
+from jaxmc.core.types import Shape
 from jaxmc.distributions.base import Distribution, over_points
 from jaxmc.distributions.leaps import refuse_leaps
 from jaxmc.distributions.univariate import Univariate, just_below, signed_tail
-from jaxmc.points import tails
+from jaxmc.kernels.compiled import compiled
+from jaxmc.kernels.search import first_float
+from jaxmc.points.signed import from_unit, to_unit
+from jaxmc.special.elementary import log
+from jaxmc.tracing.hazards import DRAW
+from jaxmc.tracing.jumps import Analysis, analyse
+from jaxmc.tracing.program import Program, implied_dtype
 
 Function = Callable[[Array], Array]
 
@@ -82,7 +85,7 @@ class FromQuantile(Univariate):
         return jax.ShapeDtypeStruct(output.shape, "int32" if output.dtype == bool else output.dtype)
 
     @property
-    def _shape(self) -> Shape:
+    def _point_shape(self) -> Shape:
         return self._point.shape
 
     @property
@@ -97,18 +100,18 @@ class FromQuantile(Univariate):
         return over_points(jax.vmap(program), x, self._point)
 
     def _valid(self) -> Array:
-        levels = tails.from_unit(jnp.linspace(0.02, 0.98, 16, dtype=self._dtype))
-        x = self._quantile(levels.reshape(-1, *(1,) * len(self._shape)))
+        levels = from_unit(jnp.linspace(0.02, 0.98, 16, dtype=self._dtype))
+        x = self._quantile(levels.reshape(-1, *(1,) * len(self._point_shape)))
         return jnp.isfinite(x).all() & (x[1:] >= x[:-1]).all()
 
     def _bounds(self) -> tuple[Any, Any]:
-        ends = (self._below(jnp.full(self._shape, u, self._dtype)) for u in (0, 1))
+        ends = (self._below(jnp.full(self._point_shape, u, self._dtype)) for u in (0, 1))
         low, high = (lax.stop_gradient(end).astype(self._dtype) for end in ends)
         return jnp.where(jnp.isnan(low), -jnp.inf, low), jnp.where(jnp.isnan(high), jnp.inf, high)
 
     def _quantile(self, tail: Array) -> Array:
         if self._above is None:
-            return self._map(self._below, tails.to_unit(tail)).astype(self._point.dtype)
+            return self._map(self._below, to_unit(tail)).astype(self._point.dtype)
         size, upper = smooth(lambda: (abs(tail), tail < 0))()
         above, below = (self._map(side, size) for side in (self._above, self._below))
         return jnp.where(upper, above, below).astype(self._point.dtype)
@@ -124,7 +127,9 @@ class FromQuantile(Univariate):
 
         given = (self, x, jnp.asarray(upper))
         fixed = lax.stop_gradient(given)
-        zeros = jnp.zeros(jnp.broadcast_shapes(x.shape, self._shape, jnp.shape(upper)), self._dtype)
+        zeros = jnp.zeros(
+            jnp.broadcast_shapes(x.shape, self._point_shape, jnp.shape(upper)), self._dtype
+        )
         size = first_float(lambda size: (excess(size, fixed) > 0) != upper, zeros, zeros + 1)
         if self._discrete:
             return log(size)
@@ -151,7 +156,7 @@ class FromQuantile(Univariate):
 
     def _breaks(self) -> Analysis:
         return analyse(
-            FromQuantile._quantile, self, jax.ShapeDtypeStruct((1, *self._shape), self._dtype)
+            FromQuantile._quantile, self, jax.ShapeDtypeStruct((1, *self._point_shape), self._dtype)
         )
 
     def _jump_movers(self) -> set[int]:
@@ -168,8 +173,8 @@ class FromQuantile(Univariate):
         return bool(found.jumps or found.kinks) and not self._discrete
 
     def _landmarks(self) -> Array:
-        levels = tails.from_unit((jnp.arange(_LANDMARKS, dtype=self._dtype) + 0.5) / _LANDMARKS)
-        even = self._quantile(levels.reshape(-1, *(1,) * len(self._shape)))
+        levels = from_unit((jnp.arange(_LANDMARKS, dtype=self._dtype) + 0.5) / _LANDMARKS)
+        even = self._quantile(levels.reshape(-1, *(1,) * len(self._point_shape)))
         return jnp.concatenate([super()._landmarks(), even])
 
     def _atom_at(self, x: Array) -> tuple[Array, Array]:
@@ -181,7 +186,7 @@ class FromQuantile(Univariate):
             fixed._log_tail_anywhere(jnp.stack([just_below(before), before, x]), False)
         )
         there = stop - start > 64 * (start - earlier) + 0.5 / _LANDMARKS
-        place = self._quantile(tails.from_unit(jnp.where(there, (start + stop) / 2, 0.5)))
+        place = self._quantile(from_unit(jnp.where(there, (start + stop) / 2, 0.5)))
         return jnp.where(there, stop - start, 0), jnp.where(
             there, place - lax.stop_gradient(place), 0
         )
@@ -197,7 +202,7 @@ class FromQuantile(Univariate):
             raise TypeError("This use needs a density: give from_quantile its log_prob.")
         return self._map(self._density, x)
 
-    def _pathless(self, asserted: bool) -> Self:
+    def _needs_score_gradient(self, asserted: bool) -> Self:
         doubtful = bool(self._jump_movers())
         return jax.tree.map(lambda _: self._discrete or (doubtful and not asserted), self)
 
@@ -222,7 +227,9 @@ def _leaking(dist: FromQuantile, moving: tuple[int, ...]) -> list[Any]:
 def _jumps(dist: FromQuantile) -> Array:
     """Follow the steeper half of each of many intervals, and see whether the rise stays."""
     sizes = np.geomspace(1e-12, 0.55, _PROBES + 1).astype(dist._dtype)
-    sizes = sizes.reshape(-1, *(1,) * len(dist._shape)) * np.ones(dist._shape, dist._dtype)
+    sizes = sizes.reshape(-1, *(1,) * len(dist._point_shape)) * np.ones(
+        dist._point_shape, dist._dtype
+    )
     start, width = (
         np.concatenate([sizes[:-1], -sizes[1:]]),
         np.concatenate([np.diff(sizes, axis=0)] * 2),

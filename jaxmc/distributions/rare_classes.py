@@ -8,9 +8,7 @@ reweights: a defensive mixture.
 from typing import Any
 
 import jax.numpy as jnp
-from jax import lax
-
-from jaxmc.core.arguments import Array
+from jax import Array, lax
 
 DEFENSIVE_SHARE = 1 / 16
 """The share of the draws that is spread evenly, which is also what it can add to the variance."""

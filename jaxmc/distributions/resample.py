@@ -4,18 +4,19 @@ from typing import Literal, overload
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxmc.core.arguments import Array, as_count, as_key, one_of, require_room
-from jaxmc.core.compiled import compiled
+from jaxmc.core.arguments import as_count, as_key, one_of
 from jaxmc.core.derivatives import poison, refuse
-from jaxmc.core.fixed_point import Fixed
 from jaxmc.core.host import as_relative_logs
-from jaxmc.core.packing import take
 from jaxmc.core.status import Status, first_fault, flag, report
-from jaxmc.distributions import alias
-from jaxmc.distributions.categorical import MOST_CLASSES, normalise
+from jaxmc.distributions.families import alias
+from jaxmc.distributions.families.categorical import MOST_CLASSES, normalise
+from jaxmc.kernels.compiled import compiled
+from jaxmc.kernels.fixed_point import Fixed
+from jaxmc.kernels.memory import require_room
+from jaxmc.kernels.packing import take
 from jaxmc.points.stream import Stream
 
 _METHODS = ("systematic", "stratified", "multinomial", "residual")

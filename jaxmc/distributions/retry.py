@@ -6,12 +6,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
-from jaxmc.core.arguments import Array, Shape
-from jaxmc.core.compiled import whole_loops
-from jaxmc.core.fusion import stored
-from jaxmc.core.packing import positions, put, take
+from jaxmc.core.types import Shape
+from jaxmc.kernels.barriers import materialize
+from jaxmc.kernels.packing import positions, put, take
+from jaxmc.kernels.sizes import pad_to_vector_width
 from jaxmc.points.stream import Stream
 
 Attempt = Callable[[Array, Array, Any], Array]
@@ -26,12 +26,12 @@ def until_accepted(
     The parameters must be valid: the loop ends only when every element has been accepted.
     """
     size, width = math.prod(shape), math.prod(shape[1:])
-    chunk = min(size, max(64, whole_loops(size // 64)))
-    parameters = stored(lambda: parameters)
+    chunk = min(size, max(64, pad_to_vector_width(size // 64)))
+    parameters = materialize(lambda: parameters)
 
     def try_all(stream: Stream, parameters: Any, shape: Shape) -> Array:
-        first, second = (stream.fold(i).tails(shape, dtype) for i in (0, 1))
-        return stored(lambda: attempt(first, second, parameters))
+        first, second = (stream.fold(i).signed_tails(shape, dtype) for i in (0, 1))
+        return materialize(lambda: attempt(first, second, parameters))
 
     draws = try_all(stream.fold(0), parameters, shape).ravel()
     flat = jax.tree.map(
@@ -42,9 +42,11 @@ def until_accepted(
         # The indices that wait form a stack: try the top chunk and push its failures back.
         draws, waiting, count, round_ = state
         bottom = jnp.maximum(count - chunk, 0)
-        index = stored(lambda: lax.dynamic_slice_in_dim(waiting, bottom, chunk))
+        index = materialize(lambda: lax.dynamic_slice_in_dim(waiting, bottom, chunk))
         real = jnp.arange(chunk) < count
-        own = stored(lambda: jax.tree.map(lambda p: take(p, index % width) if p.ndim else p, flat))
+        own = materialize(
+            lambda: jax.tree.map(lambda p: take(p, index % width) if p.ndim else p, flat)
+        )
         new = try_all(stream.fold(round_), own, (chunk,))
         failed, failures = positions(real & (new < 0))
         waiting = lax.dynamic_update_slice_in_dim(waiting, take(index, failed), bottom, 0)

@@ -4,21 +4,22 @@ from typing import Any, TypeGuard, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
-from jaxmc.core.arguments import Array
-from jaxmc.core.compiled import compiled, is_traced
-from jaxmc.core.fusion import stored
+from jaxmc.core.layout import shapes_of
 from jaxmc.core.node import select
-from jaxmc.core.program import Program
 from jaxmc.core.status import MonteCarloError, Status, first_fault, flag
+from jaxmc.core.transforms import is_traced
 from jaxmc.distributions.adapter import as_distribution, is_built_in
-from jaxmc.distributions.base import Distribution, Native
+from jaxmc.distributions.base import Batched, Distribution
 from jaxmc.distributions.foreign import declared_shapes, log_prob_of, sample_of
 from jaxmc.distributions.overrides import require_not_withdrawn
 from jaxmc.distributions.quantile import FromQuantile
 from jaxmc.distributions.univariate import Univariate
+from jaxmc.kernels.barriers import materialize
+from jaxmc.kernels.compiled import compiled
 from jaxmc.points.stream import Stream
+from jaxmc.tracing.program import Program
 
 T = TypeVar("T")
 
@@ -32,7 +33,7 @@ _UNWEIGHTED_ATOM = (
 )
 
 
-class LogDensity(Native):
+class LogDensity(Batched):
     """A user's log density, up to a constant. It cannot be drawn from."""
 
     def __init__(self, name: str, fn: Any, point: Any) -> None:
@@ -59,10 +60,10 @@ def scalar_program(name: str, fn: Any, point: Any) -> Program:
 
 
 def as_target(
-    target: Any, point: Any, name: str = "target", source: Native | None = None
-) -> Native:
+    target: Any, point: Any, name: str = "target", source: Batched | None = None
+) -> Batched:
     """A target for points like `point`, which are drawn from `source` if that is known."""
-    if getattr(target, "__func__", None) is Native.log_prob:
+    if getattr(target, "__func__", None) is Batched.log_prob:
         owner = target.__self__
         target = owner if is_built_in(owner) and owner._may_have_atoms else target
     require_not_withdrawn(target, "log_prob")
@@ -87,7 +88,7 @@ def as_target(
     return LogDensity(name, lambda x: log_prob_of(target)(x).sum(), point)
 
 
-def as_target_and_proposal(target: Any, proposal: Any, key: Array) -> tuple[Native, Native]:
+def as_target_and_proposal(target: Any, proposal: Any, key: Array) -> tuple[Batched, Batched]:
     source = as_distribution("proposal", proposal, key)
     if not source._has_density:
         require_not_withdrawn(proposal, "log_prob")
@@ -95,10 +96,10 @@ def as_target_and_proposal(target: Any, proposal: Any, key: Array) -> tuple[Nati
     return as_target(target, source._point, source=source), source
 
 
-class _Checked(Native):
+class _Checked(Batched):
     """A target, and a fault that it has in this use."""
 
-    def __init__(self, target: Native, fault: Array) -> None:
+    def __init__(self, target: Batched, fault: Array) -> None:
         self.target, self.fault = target, fault
 
     @property
@@ -115,7 +116,7 @@ class _Checked(Native):
         return self.target._log_density(points)
 
 
-def _with_atoms_reached(target: Any, source: Native | None) -> Native:
+def _with_atoms_reached(target: Any, source: Batched | None) -> Batched:
     """Refuse a target with an atom, which no density shows, unless the proposal has it too."""
     checked = _sharing_atoms(target, source, target, _MISSED_ATOM)
     if isinstance(source, FromQuantile):  # Unlike a table's, a user's log_prob leaves atoms out.
@@ -123,11 +124,11 @@ def _with_atoms_reached(target: Any, source: Native | None) -> Native:
     return checked
 
 
-def _sharing_atoms(dist: Native, other: Native | None, target: Native, message: str) -> Native:
+def _sharing_atoms(dist: Batched, other: Batched | None, target: Batched, message: str) -> Batched:
     """`target`, with a fault unless `other` has every atom of `dist`."""
     if not (dist._may_have_atoms and _is_on_the_line(dist)):
         return target
-    alike = other if _is_on_the_line(other) and other._shape == dist._shape else None
+    alike = other if _is_on_the_line(other) and other._point_shape == dist._point_shape else None
     missed = _misses_an_atom(*lax.stop_gradient((dist, alike)))
     if is_traced(missed):
         return _Checked(target, flag(missed, Status.SUPPORT_MISMATCH))
@@ -157,7 +158,7 @@ def away_from_zero(parameters: T, points: Any, alive: Array) -> tuple[T, Any]:
     Masking a NaN output is not enough, since its derivative is 0 · NaN. So those points are swapped
     for a live one; and if there is none, the parameters are detached.
     """
-    place = stored(lambda: jnp.where(alive, jnp.arange(len(alive), dtype=jnp.int32), -1)).max()
+    place = materialize(lambda: jnp.where(alive, jnp.arange(len(alive), dtype=jnp.int32), -1)).max()
 
     def swap(leaf: Array) -> Array:
         return jnp.where(
@@ -195,7 +196,3 @@ def _can_draw(target: Any) -> bool:
     if not isinstance(target, Distribution) or not hasattr(target, "sample"):
         return False
     return type(target).sample is not Distribution.sample or hasattr(target, "from_uniform")
-
-
-def shapes_of(point: Any) -> Any:
-    return jax.tree.map(lambda leaf: leaf.shape, point)

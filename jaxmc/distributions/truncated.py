@@ -5,18 +5,17 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxmc.core.arguments import Array, Shape, as_parameters, common_shape, float_dtype
-from jaxmc.core.compiled import compiled, is_traced, lenient
-from jaxmc.core.fusion import stored, when
+from jaxmc.core.arguments import as_parameters, common_shape, float_dtype
 from jaxmc.core.host import finer_than
-from jaxmc.core.jumps import kinked, smooth
-from jaxmc.core.special.elementary import log
+from jaxmc.core.marks import kinked, smooth
 from jaxmc.core.status import MonteCarloError, first_fault
+from jaxmc.core.transforms import is_traced, standard_promotion
+from jaxmc.core.types import Shape
 from jaxmc.distributions.adapter import Adapter, as_distribution
-from jaxmc.distributions.elementary import strictly_between
+from jaxmc.distributions.families.elementary import strictly_between
 from jaxmc.distributions.leaps import Leaping
 from jaxmc.distributions.tables.constructors import restricted_table
 from jaxmc.distributions.tables.table import Table
@@ -28,8 +27,11 @@ from jaxmc.distributions.univariate import (
     signed_tail,
 )
 from jaxmc.distributions.window import MOST_ERROR, Window, window_of
-from jaxmc.points import tails
+from jaxmc.kernels.barriers import compute_if_any, materialize
+from jaxmc.kernels.compiled import compiled
+from jaxmc.points.signed import to_unit
 from jaxmc.points.stream import Stream
+from jaxmc.special.elementary import log
 
 _TABULATED_FROM = 1e-5  # The relative error in the mass between the bounds.
 
@@ -68,7 +70,7 @@ class Truncated(Leaping):
         start, stop = as_parameters(parent._dtype, low=low, high=high)
         common_shape(low=start.shape, high=stop.shape)
         if isinstance(parent, Truncated):
-            common_shape(dist=parent._shape, low=start.shape, high=stop.shape)
+            common_shape(dist=parent._point_shape, low=start.shape, high=stop.shape)
             start, stop = jnp.maximum(start, parent.low), jnp.minimum(stop, parent.high)
             parent = parent.dist
         self.dist, self.low, self.high = _resolving(parent, start, stop), start, stop
@@ -77,12 +79,12 @@ class Truncated(Leaping):
             _require_exact(self, low, high)
 
     @property
-    def _shape(self) -> Shape:
-        return np.broadcast_shapes(self.dist._shape, self.low.shape, self.high.shape)
+    def _point_shape(self) -> Shape:
+        return np.broadcast_shapes(self.dist._point_shape, self.low.shape, self.high.shape)
 
     @property
     def _point(self) -> Any:
-        return jax.ShapeDtypeStruct(self._shape, self.dist._point.dtype)
+        return jax.ShapeDtypeStruct(self._point_shape, self.dist._point.dtype)
 
     @property
     def _dtype(self) -> Any:
@@ -128,9 +130,9 @@ class Truncated(Leaping):
         )
         return (jnp.ceil(low), jnp.floor(high)) if self._discrete else (low, high)
 
-    def _pathless(self, asserted: bool) -> Self:
+    def _needs_score_gradient(self, asserted: bool) -> Self:
         own = jax.tree.map(lambda _: self._discrete, self)
-        inner = self.dist._pathless(asserted)
+        inner = self.dist._needs_score_gradient(asserted)
         if isinstance(self.dist, Table):  # The cuts made here serve it too.
             inner = jax.tree.map(lambda _: False, inner)
         flags = own._replace(dist=inner)
@@ -139,14 +141,14 @@ class Truncated(Leaping):
     def _defensive(self, draws: int) -> Self | None:
         if self._discrete and not self.dist._sums_masses:
             return (raised := self.dist._defensive(draws)) and self._replace(dist=raised)
-        if not self.dist._sums_masses or self._shape:
+        if not self.dist._sums_masses or self._point_shape:
             return super()._defensive(draws)
         window = lax.stop_gradient(self)._window()
         ends = window.before, window.high, window.log_mass
         return self._replace(dist=self.dist._defensive_within(draws, *ends))
 
     def _ratio_to(self, drawn: Self, points: Array) -> Array:
-        if not self.dist._sums_masses or self._shape:
+        if not self.dist._sums_masses or self._point_shape:
             return super()._ratio_to(drawn, points)
         drawn = drawn._measured()
         logs = drawn._window().log_mass - self._window().log_mass - drawn._log_redrawn(points)
@@ -164,7 +166,7 @@ class Truncated(Leaping):
     def _landmarks(self) -> Array:
         own, given = super()._landmarks(), self.dist._landmarks()
         given = given.reshape(len(given), *(1,) * (own.ndim - given.ndim), *given.shape[1:])
-        given = jnp.broadcast_to(jnp.clip(given, *self._bounds()), (len(given), *self._shape))
+        given = jnp.broadcast_to(jnp.clip(given, *self._bounds()), (len(given), *self._point_shape))
         own = jnp.sort(own, axis=0)
         thirds = [own[:-1] * (1 - t) + own[1:] * t for t in (1 / 3, 2 / 3)]
         return jnp.concatenate([own, *thirds, given.astype(own.dtype)])
@@ -187,7 +189,7 @@ class Truncated(Leaping):
     def _window(self) -> Window:
         if self._known is not None:
             return self._known
-        low, high = (jnp.broadcast_to(end, self._shape) for end in self._bounds())
+        low, high = (jnp.broadcast_to(end, self._point_shape) for end in self._bounds())
         if self._discrete:
             return smooth(window_of)(self.dist, low, as_integer(low) - 1, as_integer(high))
         if self._may_have_atoms:  # Its CDF may jump, and there may be an atom at `low`.
@@ -224,7 +226,7 @@ class Truncated(Leaping):
 
     def _quantile(self, tail: Array) -> Array:
         window, (low, high) = self._window(), self._bounds()
-        u, v = tails.to_unit(tail), tails.to_unit(-tail)
+        u, v = to_unit(tail), to_unit(-tail)
         if self.dist._sums_masses:  # A level of the parent's CDF could not resolve a valley.
             x = Univariate._invert(self._replace(_known=window), log(abs(tail)), tail < 0)
         else:
@@ -236,7 +238,7 @@ class Truncated(Leaping):
             start, stop = (jnp.where(window.narrow, end, 0) for end in (low, high))
             return start + (stop - start) * (u + 0.5 * window.rise * u * v)
 
-        x = jnp.where(window.narrow, when(jnp.any(window.narrow), tilted), x)
+        x = jnp.where(window.narrow, compute_if_any(jnp.any(window.narrow), tilted), x)
         if self._may_have_atoms:
             return jnp.where(x < low, low, jnp.where(x > high, high, x))
         return strictly_between(x, low, high)
@@ -248,7 +250,7 @@ class Truncated(Leaping):
             top = lax.stop_gradient(jnp.maximum(beyond, window.log_mass))
             return top, jnp.exp(beyond - top), jnp.exp(window.log_mass - top)
 
-        sides = stored(lambda: [side(beyond) for beyond in window.outside])
+        sides = materialize(lambda: [side(beyond) for beyond in window.outside])
         upper = jnp.exp(window.outside[0]) + jnp.exp(window.log_mass) * u > 0.5
         top, outside, inside = (jnp.where(upper, b, a) for a, b in zip(*sides, strict=True))
         return self.dist._invert(top + log(outside + inside * jnp.where(upper, v, u)), upper)
@@ -261,7 +263,7 @@ def _resolving(parent: Univariate, low: Array, high: Array) -> Univariate:
     if can_tabulate and isinstance(parent, Adapter) and parent._tails is None:
         return restricted_table(parent, low, high, checked=True)
     parent._require_univariate("Truncated")
-    common_shape(dist=parent._shape, low=low.shape, high=high.shape)
+    common_shape(dist=parent._point_shape, low=low.shape, high=high.shape)
     if not (can_tabulate and parent._tail_noise):
         return parent
     if isinstance(parent, Table) and parent._measure.is_density:
@@ -289,12 +291,15 @@ def _require_exact(dist: Truncated, low: Any, high: Any) -> None:
             continue
         rounded = exact.astype(cast.dtype).astype(float)
         ends = [
-            np.broadcast_to(whole(x).clip(-1, LARGEST_COUNT), dist._shape) for x in (exact, rounded)
+            np.broadcast_to(whole(x).clip(-1, LARGEST_COUNT), dist._point_shape)
+            for x in (exact, rounded)
         ]
         if not (moved := abs(ends[0] - ends[1])).any():
             continue
         masses = np.exp(dist.dist.log_prob(np.stack(ends))).max(axis=0)
-        if np.any(moved * masses > MOST_ERROR * np.exp(lenient(dist._window)().log_mass)):
+        if np.any(
+            moved * masses > MOST_ERROR * np.exp(standard_promotion(dist._window)().log_mass)
+        ):
             raise MonteCarloError(
                 f"Truncated cannot hold low and high in {dist._dtype} closely enough to tell which "
                 "counts lie between them. Use float64."

@@ -7,27 +7,29 @@ from typing import Any, ClassVar, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxmc.core.arguments import Array, Shape, as_floats, common_shape
-from jaxmc.core.compiled import LONG_LOOP, batch_elements, whole_loops
-from jaxmc.core.derivatives import implicit, in_place, poison
-from jaxmc.core.fusion import in_long_rows, stored
+from jaxmc.core.arguments import as_floats, common_shape
+from jaxmc.core.derivatives import implicit, poison
 from jaxmc.core.host import finer_than
-from jaxmc.core.jumps import kinked, smooth
-from jaxmc.core.search import first_float, first_integer
-from jaxmc.core.special.elementary import log
-from jaxmc.distributions.base import Native, evaluate, in_batches
-from jaxmc.points import tails
+from jaxmc.core.marks import kinked, smooth
+from jaxmc.core.types import Shape
+from jaxmc.distributions.base import Batched, evaluate
+from jaxmc.kernels.batching import in_batches, in_long_rows, in_place
+from jaxmc.kernels.search import first_float, first_integer
+from jaxmc.kernels.sizes import LONG_LOOP, batch_elements, pad_to_vector_width
+from jaxmc.kernels.sums import everywhere
+from jaxmc.points.signed import from_unit
 from jaxmc.points.stream import Stream
+from jaxmc.special.elementary import log
 
 LARGEST_COUNT = 2**31 - 2
 _COMPLEMENT_ACCURACY = 0.01
 _ITERATING = 16  # About how many arrays an iteration holds.
 
 
-class Univariate(Native):
+class Univariate(Batched):
     """A distribution on the line for each element of its parameters.
 
     A subclass gives `_log_tail`, and `_invert` or `_quantile` if it can do better than bisection.
@@ -56,12 +58,12 @@ class Univariate(Native):
         return self._at_levels("isf", u, upper=True)
 
     @property
-    def _shape(self) -> Shape:
+    def _point_shape(self) -> Shape:
         return np.broadcast_shapes(*(getattr(self, name).shape for name in self._shown))
 
     @property
     def _point(self) -> Any:
-        return jax.ShapeDtypeStruct(self._shape, getattr(self, self._shown[0]).dtype)
+        return jax.ShapeDtypeStruct(self._point_shape, getattr(self, self._shown[0]).dtype)
 
     @property
     def _is_parametric(self) -> bool:
@@ -111,8 +113,10 @@ class Univariate(Native):
         """Finite points along axis 0, between which the CDF has no unforeseen shape."""
         sizes = np.array([1e-9, 1e-6, 1e-4, 1e-3, 0.01, 0.04, 0.1, 0.2, 0.3, 0.4], self._dtype)
         levels = np.concatenate([sizes, [0.5], -sizes[::-1]]).astype(self._dtype)
-        levels = levels.reshape(-1, *(1,) * len(self._shape))
-        return jnp.nan_to_num(self._quantile(jnp.broadcast_to(levels, (len(levels), *self._shape))))
+        levels = levels.reshape(-1, *(1,) * len(self._point_shape))
+        return jnp.nan_to_num(
+            self._quantile(jnp.broadcast_to(levels, (len(levels), *self._point_shape)))
+        )
 
     def _refusing_jumps(self, draws: Array) -> Array:
         """As `_refusing_leaps`, for jumps in a user's quantile, which its CDF's slope misses."""
@@ -128,7 +132,7 @@ class Univariate(Native):
 
     def _invert(self, log_tail: Array, upper: Array) -> Array:
         """The point whose upper or lower tail has a given log probability, of at most ½."""
-        shape = np.broadcast_shapes(log_tail.shape, self._shape)
+        shape = np.broadcast_shapes(log_tail.shape, self._point_shape)
         dist, target = lax.stop_gradient((self, log_tail))
         # Rounding must not move a level that a step of the CDF meets exactly to the next step.
         slack = 4 * jnp.finfo(target.dtype).eps * (1 - target) if self._discrete else 0
@@ -170,7 +174,7 @@ class Univariate(Native):
 
     def _apply(self, method: str, *args: Any) -> Any:
         """Tails and quantiles that iterate hold dozens of arrays, so they go in batches."""
-        iterates = self._is_parametric and not (self._closed_form or self._shape)
+        iterates = self._is_parametric and not (self._closed_form or self._point_shape)
         if (
             not iterates
             or method in ("_log_prob", "_from_unit")
@@ -216,7 +220,7 @@ class Univariate(Native):
             inner = jnp.where((u > 0) & (u < 1), u, 0.25)
             # The level that a step meets exactly has been rounded to the floats near 1.
             nudge = jnp.finfo(u.dtype).epsneg / (-2 if upper else 2) if self._discrete else 0
-            tail = tails.from_unit(inner) - jnp.where(inner > 0.5, nudge, 0)
+            tail = from_unit(inner) - jnp.where(inner > 0.5, nudge, 0)
             x = self._quantile(-tail if upper else tail).astype(u.dtype)
             first, last = self._bounds()[:: -1 if upper else 1]
             x = jnp.where(u == 0, first, jnp.where(u == 1, last, x)).astype(u.dtype)
@@ -231,22 +235,22 @@ class Univariate(Native):
         return None if self._discrete else super()._uniform_dim
 
     def _transform(self, signed: Array) -> Any:
-        return self._quantile(signed.reshape(len(signed), *self._shape))
+        return self._quantile(signed.reshape(len(signed), *self._point_shape))
 
     def _draw(self, stream: Stream, n: int) -> Any:
-        return self._quantile(stream.tails((n, *self._shape), self._dtype))
+        return self._quantile(stream.signed_tails((n, *self._point_shape), self._dtype))
 
     def _in_rows(self, make: Callable[[Self, int], Any], n: int) -> Any:
         if not self._is_parametric:
             return make(self, n)
-        return in_long_rows(lambda dist, shape: make(dist, shape[0]), self, (n, *self._shape))
+        return in_long_rows(lambda dist, shape: make(dist, shape[0]), self, (n, *self._point_shape))
 
     def _draw_all(self, stream: Stream, n: int, valid: Array) -> Any:
-        size = n * math.prod(self._shape)
-        if self._closed_form and (size < LONG_LOOP or size == whole_loops(size)):
+        size = n * math.prod(self._point_shape)
+        if self._closed_form and (size < LONG_LOOP or size == pad_to_vector_width(size)):
 
             def invert(dist: Univariate, rows: int) -> Array:
-                signed = stream.tails((rows, *dist._shape), dist._dtype)
+                signed = stream.signed_tails((rows, *dist._point_shape), dist._dtype)
                 return in_place(lambda p, u: poison(p[0]._quantile(u), p[1]), (dist, valid), signed)
 
             return self._in_rows(invert, n)
@@ -256,7 +260,7 @@ class Univariate(Native):
 
     def _draw_one_each(self, stream: Stream, valid: Array) -> Array:
         """One point, which may be so large that its parameters are taken in batches."""
-        shape = self._shape
+        shape = self._point_shape
         flat = jax.tree.map(lambda p: jnp.broadcast_to(p, shape).ravel() if p.ndim else p, self)
 
         def part(index: Any, start: Any, size: int) -> Array:
@@ -265,7 +269,7 @@ class Univariate(Native):
             )
             return poison(own._draw(stream.fold(index), 1).ravel(), valid)
 
-        return in_batches(math.prod(shape), self._crowding, part).reshape(1, *shape)
+        return in_batches(math.prod(shape), self._batch_divisor, part).reshape(1, *shape)
 
     def _require_univariate(self, user: str) -> None:
         """Raise unless this instance has a CDF."""
@@ -273,7 +277,7 @@ class Univariate(Native):
     def _at_levels(self, user: str, u: ArrayLike, upper: bool) -> Array:
         self._require_univariate(user)
         (levels,) = as_floats(self._dtype, u=u)
-        common_shape(u=levels.shape, **{"a point": self._shape})
+        common_shape(u=levels.shape, **{"a point": self._point_shape})
         near, far = ("_from_below", "_from_above")[:: -1 if upper else 1]
         x = self._checked(*evaluate(self, near, levels))
         exact = finer_than(self._dtype, "u", u)
@@ -335,10 +339,3 @@ def signed_tail(log_tail: Array, upper: Array) -> Array:
 def positive(*parameters: Array) -> Array:
     """Whether every element is finite and above zero."""
     return jnp.all(jnp.array([everywhere((p > 0) & (p < jnp.inf)) for p in parameters]))
-
-
-def everywhere(condition: Array) -> Array:
-    """`condition.all()`. Over many elements the CPU reduces bytes much faster than booleans."""
-    if condition.size < 2**12:
-        return condition.all()
-    return stored(lambda: condition.astype(jnp.int8)).min() > 0

@@ -3,11 +3,10 @@
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
-from jaxmc.core.arguments import Array
-from jaxmc.core.fusion import stored
 from jaxmc.distributions.univariate import Univariate, inner_point, log_share
+from jaxmc.kernels.barriers import materialize
 
 MOST_ERROR = 1e-3
 """The largest relative error in that mass with which a truncation is valid."""
@@ -56,4 +55,4 @@ def window_of(dist: Univariate, low: Array, before: Array, high: Array) -> Windo
         slack = log_error + jnp.log(64 * (1 + abs(by_density)))
         narrow &= ~(log_mass > jnp.logaddexp(by_density + MOST_ERROR, slack))
         log_mass, error = jnp.where(narrow, by_density, log_mass), jnp.where(narrow, 0, error)
-    return stored(lambda: Window(before, high, outside, log_mass, error, narrow, rise))
+    return materialize(lambda: Window(before, high, outside, log_mass, error, narrow, rise))

@@ -6,24 +6,26 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxmc.core.arguments import Array, as_tree, draws_in, elements, float_dtype
-from jaxmc.core.compiled import batch_elements, compiled
-from jaxmc.core.derivatives import still, tangent_of, usable, with_rule
+from jaxmc.core.arguments import as_tree, draws_in, elements, float_dtype
+from jaxmc.core.derivatives import safe_denominator, tangent_of, with_jvp, zero_tangent
 from jaxmc.core.estimate import Count, Estimate, rounding
-from jaxmc.core.fusion import stored
-from jaxmc.core.jumps import smooth
-from jaxmc.core.layout import outputs_in, pick_rows, spec_of, to_table
+from jaxmc.core.layout import spec_of
+from jaxmc.core.marks import smooth
 from jaxmc.core.status import Status, first_fault, flag, report, union
-from jaxmc.diagnostics import serial
-from jaxmc.diagnostics.weights import as_log_weights, by_column
 from jaxmc.estimators.culprit import describe_faulty_rows
 from jaxmc.estimators.merging import accumulate
 from jaxmc.estimators.moments import Form, Kind, Moments, Terms, sums_in, tally
-from jaxmc.estimators.plan import even_size, form_for, is_wide
+from jaxmc.estimators.plan import form_for, is_wide
 from jaxmc.estimators.summary import Outputs, Summary, summarise
+from jaxmc.kernels.barriers import materialize
+from jaxmc.kernels.compiled import compiled
+from jaxmc.kernels.sizes import batch_elements, even_size
+from jaxmc.kernels.tables import outputs_in, pick_rows, to_table
+from jaxmc.statistics import serial
+from jaxmc.statistics.weights import as_log_weights, by_column
 
 _NAMING = 16  # Draws that tell one array from another.
 
@@ -124,7 +126,7 @@ def _in_batches(terms: Terms, form: Form, size: int) -> Moments:
     @jax.jit
     def batch(terms: Terms, index: Array) -> Moments:
         start = jnp.minimum(index * size, n - size)
-        part = stored(
+        part = materialize(
             lambda: jax.tree.map(
                 lambda x: lax.dynamic_slice_in_dim(x, start, size, min(x.ndim - 1, 1)), terms
             )
@@ -142,9 +144,9 @@ def _in_batches(terms: Terms, form: Form, size: int) -> Moments:
     def rule(moments: Moments, primals: Any, tangents: Any) -> Moments:
         frame = lax.stop_gradient(moments.frame)
         sums = tangent_of(lambda terms: sums_in(frame, terms, form), primals[0], tangents[0])
-        return still(moments)._replace(sums=sums)
+        return zero_tangent(moments)._replace(sums=sums)
 
-    return with_rule(value, rule)(terms)
+    return with_jvp(value, rule)(terms)
 
 
 def _as_values(values: Any) -> Any:
@@ -209,9 +211,9 @@ def _linearised(terms: Terms, summary: Summary, kind: Kind) -> Array:
             weights = jnp.exp(logs - summary.log_weight) * n
             weights = weights[..., None] if values.ndim == 4 else weights
             gaps = jnp.where(weights > 0, weights * gaps, 0)
-        return gaps * (1 / usable(spread))
+        return gaps * (1 / safe_denominator(spread))
 
-    return stored(standardised)
+    return materialize(standardised)
 
 
 def _origin(terms: Terms) -> Array:
@@ -236,7 +238,7 @@ def _mean(
     wide = is_wide(elements(spec), covariance)
     table = to_table(values, dtype, wide)
     if len(table) > 1 or len(leaves) > 1 or table.dtype != leaves[0].dtype:
-        table = stored(lambda: to_table(values, dtype, wide).ravel()).reshape(table.shape)
+        table = materialize(lambda: to_table(values, dtype, wide).ravel()).reshape(table.shape)
     terms = Terms(table, None if logs is None else logs.astype(dtype))
     estimate = _estimate_in_order(terms, kind, outputs, covariance)
     return (

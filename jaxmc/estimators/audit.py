@@ -3,11 +3,10 @@
 from typing import Any, cast
 
 import jax.numpy as jnp
+from jax import Array
 
-from jaxmc.core.arguments import Array
-from jaxmc.core.program import programs_in
 from jaxmc.core.status import Status, first_fault, flag
-from jaxmc.distributions.base import Native
+from jaxmc.distributions.base import Batched
 from jaxmc.estimators.moments import Kind
 from jaxmc.estimators.plan import Plan
 from jaxmc.estimators.problem import Problem
@@ -15,6 +14,7 @@ from jaxmc.estimators.reach import misweighted, unreached
 from jaxmc.estimators.resolution import edge_bias, too_few_floats
 from jaxmc.estimators.summary import Summary
 from jaxmc.points.stream import Stream
+from jaxmc.tracing.program import programs_in
 
 
 def audit(problem: Problem, summary: Summary, stream: Stream, plan: Plan, random: Any) -> Array:
@@ -40,7 +40,7 @@ def _lacks_weight(problem: Problem, summary: Summary, plan: Plan) -> Any:
 
 def _misses_mass(problem: Problem, stream: Stream, summary: Summary, plan: Plan) -> Array:
     """Whether what the proposal's draws cannot reach would show against the error."""
-    target, source = cast(Native, problem.target), problem.source
+    target, source = cast(Batched, problem.target), problem.source
     value, error, log_weight = summary.value, summary.error, summary.log_weight
     if plan.form.kind is Kind.WEIGHTED:
 

@@ -5,17 +5,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
-from jaxmc.core.arguments import Array
-from jaxmc.core.compiled import compiled
-from jaxmc.core.derivatives import usable
+from jaxmc.core.derivatives import safe_denominator
 from jaxmc.core.estimate import Count, Estimate, rounding, split_covariance
-from jaxmc.core.layout import flatten, spec_of
+from jaxmc.core.layout import flatten, shapes_of, spec_of
 from jaxmc.core.status import Status, first_fault, flag, report
-from jaxmc.diagnostics.scatter import exceeds_chance
-from jaxmc.diagnostics.tails import FEWEST_HITS, NO_ERROR_BAR
-from jaxmc.distributions.target import shapes_of
+from jaxmc.kernels.compiled import compiled
+from jaxmc.statistics.pareto import FEWEST_HITS, NO_ERROR_BAR
+from jaxmc.statistics.scatter import exceeds_chance
 
 _JUDGED_ANEW = int(Status.HEAVY_TAIL | Status.TOO_FEW_HITS)
 _BY_CHANCE = (Status.CORRELATED, Status.CONTROL_MISMATCH)
@@ -91,7 +89,7 @@ def _pool(runs: Estimate, sizes: Array) -> Estimate:
         value = values[0] + (shares * (values - values[0])).sum(axis=0)
     parts = shares * errors
     unit = lax.stop_gradient(parts.max(axis=0))
-    parts /= usable(unit)
+    parts /= safe_denominator(unit)
     cov = (parts**2).sum(axis=0)
     # Welch and Satterthwaite's degrees of freedom, for the output with the fewest.
     df = jnp.where(cov > 0, cov**2 / (parts**4 / runs.df[:, None]).sum(axis=0), runs.df.sum()).min()
@@ -148,7 +146,7 @@ def _excess_scatter(gaps: Array, errors: Array, pooled: Array, shares: Array, df
         return jnp.ones_like(pooled)
     # A run that missed the large terms has a small error too, so the pooled one is a floor.
     errors = jnp.maximum(errors, pooled * lax.rsqrt(shares))
-    ratio = jnp.sum(jnp.square(gaps / usable(errors)), axis=0) / (count - 1)
+    ratio = jnp.sum(jnp.square(gaps / safe_denominator(errors)), axis=0) / (count - 1)
     found = exceeds_chance(ratio, count - 1, df, outputs) & (ratio > _HARMLESS)
     return jnp.where(found, ratio, 1)
 

@@ -4,20 +4,20 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
-from jaxmc.core.arguments import Array, as_tree
-from jaxmc.core.derivatives import usable
+from jaxmc.core.arguments import as_tree
+from jaxmc.core.derivatives import safe_denominator
 from jaxmc.core.estimate import rounding
-from jaxmc.core.program import Program
+from jaxmc.core.layout import shapes_of
 from jaxmc.core.status import Status, first_fault, flag, has_result
-from jaxmc.diagnostics.scatter import exceeds_chance
-from jaxmc.distributions.target import shapes_of
 from jaxmc.estimators.moments import Kind
 from jaxmc.estimators.plan import Plan
 from jaxmc.estimators.problem import Problem, integrand_program
 from jaxmc.estimators.summary import Summary
 from jaxmc.points.stream import Stream
+from jaxmc.statistics.scatter import exceeds_chance
+from jaxmc.tracing.program import Program
 
 
 def as_control(control: Any, point: Any) -> tuple[Program | None, Any]:
@@ -56,13 +56,15 @@ def fit_slopes(problem: Problem, stream: Stream, plan: Plan) -> Array:
     rows -= rows.mean(axis=1, keepdims=True)
     spread = abs(rows).max(axis=1, keepdims=True)
     # A control that varies only by rounding is left out.
-    rows = jnp.where(spread > 16 * jnp.finfo(rows.dtype).eps * size, rows / usable(spread), 0)
+    rows = jnp.where(
+        spread > 16 * jnp.finfo(rows.dtype).eps * size, rows / safe_denominator(spread), 0
+    )
     outputs = len(values)
     with jax.default_matmul_precision("highest"):
         slopes = jnp.linalg.lstsq(
             jnp.nan_to_num(rows[outputs:].T), jnp.nan_to_num(rows[:outputs].T), rcond=1e-5
         )[0]
-    return jnp.nan_to_num(slopes.T * spread[:outputs] / usable(spread[outputs:].T))
+    return jnp.nan_to_num(slopes.T * spread[:outputs] / safe_denominator(spread[outputs:].T))
 
 
 def restore(residuals: Summary, controls: Summary, slopes: Array, mean: Array) -> Summary:
@@ -74,7 +76,9 @@ def restore(residuals: Summary, controls: Summary, slopes: Array, mean: Array) -
     value = residuals.value + _times(slopes, mean + (controls.value - seen))
     # An error bar that is itself in doubt convicts only of a gross mistake.
     error = jnp.where(controls.status == 0, 1, 4) * error + 8 * rounding(mean)
-    wrong = exceeds_chance(((seen - mean) / usable(error)) ** 2, 1, controls.df, len(mean))
+    wrong = exceeds_chance(
+        ((seen - mean) / safe_denominator(error)) ** 2, 1, controls.df, len(mean)
+    )
     wrong &= ~controls.unbounded & has_result(controls.status)
     matters = abs(_times(slopes, jnp.where(wrong, seen - mean, 0))) > residuals.error
     status = first_fault(residuals.status, flag(matters, Status.CONTROL_MISMATCH))

@@ -6,13 +6,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
-from jaxmc.core.arguments import Array
-from jaxmc.core.compiled import compiled
 from jaxmc.core.printing import parameter_text
 from jaxmc.estimators.plan import Plan
 from jaxmc.estimators.problem import Problem, draw
+from jaxmc.kernels.compiled import compiled
 from jaxmc.points.stream import Stream
 
 _COUNTED = 2**22  # Draws. A longer run is searched only as far as its first fault.

@@ -6,28 +6,21 @@ from typing import Any, cast
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
-from jaxmc.core.arguments import (
-    Array,
-    as_floats,
-    as_real,
-    as_tree,
-    elements,
-    float_dtype,
-)
-from jaxmc.core.balanced import balanced
-from jaxmc.core.compiled import compiled
-from jaxmc.core.derivatives import safe_sqrt, usable
+from jaxmc.core.arguments import as_floats, as_real, as_tree, elements, float_dtype
+from jaxmc.core.derivatives import safe_denominator, safe_sqrt
 from jaxmc.core.estimate import Count, Estimate, rounding, split_covariance
-from jaxmc.core.fusion import when
 from jaxmc.core.host import rounded_away
 from jaxmc.core.layout import flatten, spec_of, unflatten
-from jaxmc.core.program import Program
 from jaxmc.core.status import Status, first_fault, flag, has_result, report
 from jaxmc.estimators.plan import keeps_covariance
 from jaxmc.estimators.problem import integrand_program
+from jaxmc.kernels.barriers import compute_if_any
+from jaxmc.kernels.compiled import compiled
 from jaxmc.points.stream import Stream
+from jaxmc.tracing.balanced import balanced
+from jaxmc.tracing.program import Program
 
 _EXACT_HESSIAN = 32  # With more inputs than this, its size is measured along random directions.
 _DIRECTIONS = 64
@@ -116,9 +109,9 @@ def _from_covariance(value: Any, lost: Any, cov: Array, unit: Array) -> Estimate
     valid &= jnp.isfinite(jnp.linalg.cholesky(fixed + 1e-3 * jnp.eye(len(fixed)))[-1, -1])
     # What the cast lost is an error of its own, independent of the others.
     stated, lost = error * unit, abs(flatten(lost))
-    size = usable(lax.stop_gradient(jnp.maximum(stated, lost)))
+    size = safe_denominator(lax.stop_gradient(jnp.maximum(stated, lost)))
     error = size * safe_sqrt(jnp.square(stated / size) + jnp.square(lost / size))
-    share = stated / usable(error)
+    share = stated / safe_denominator(error)
     correlation = jnp.where(
         jnp.eye(len(flat), dtype=bool), 1, jnp.outer(share, share) * stated_correlation
     )
@@ -163,22 +156,24 @@ def _delta(g: Program, estimate: Estimate, covariance: bool) -> Estimate:
         slopes = _slopes(at, origin)
         # In units of each output's own size, squares of errors like 1e-24 do not underflow.
         steepest = lax.stop_gradient(abs(slopes).max(axis=1))
-        scaled = slopes / usable(steepest)[:, None]
+        scaled = slopes / safe_denominator(steepest)[:, None]
         mixed = scaled @ correlation
         first = steepest * safe_sqrt((mixed * scaled).sum(axis=1))
         bend = _second_order(at, correlation, first)
-        unit = usable(lax.stop_gradient(jnp.maximum(steepest, bend)))
+        unit = safe_denominator(lax.stop_gradient(jnp.maximum(steepest, bend)))
         scaled, mixed = (rows * (steepest / unit)[:, None] for rows in (scaled, mixed))
         linear = (mixed * scaled).sum(axis=1)
         extra = jnp.maximum((bend / unit) ** 2 - linear, 0)
         cov = mixed @ scaled.T + jnp.diag(extra) if covariance else linear + extra
         spread, correlation_out = split_covariance(cov, covariance)
         flat = jnp.all(slopes == 0, axis=1) & (bend == 0)
-        spread = jnp.where(flat, when(jnp.any(flat), lambda: _by_steps(at, origin)), spread * unit)
+        spread = jnp.where(
+            flat, compute_if_any(jnp.any(flat), lambda: _by_steps(at, origin)), spread * unit
+        )
         # Along each input, with those that go with it, and along each output's steepest ascent.
-        steepest_ways = mixed / usable(safe_sqrt(linear))[:, None]
+        steepest_ways = mixed / safe_denominator(safe_sqrt(linear))[:, None]
         steps = lax.stop_gradient(_REACH * jnp.concatenate([correlation, steepest_ways]))
-        noise = abs(value) + abs(slopes) @ (abs(mean) / usable(error))
+        noise = abs(value) + abs(slopes) @ (abs(mean) / safe_denominator(error))
         miss = lax.stop_gradient(_expansion_error(at, steps) - 16 * rounding(noise))
     nonlinear = ~flat & ~(miss <= _TOLERATED * _REACH * lax.stop_gradient(spread))
     unbounded = jnp.any(
@@ -211,7 +206,7 @@ def _slopes(at: Callable[[Array], Array], origin: Array) -> Array:
         return (jax.vmap(at)(steps) - jax.vmap(at)(-steps)).T / 2
 
     slopes = jax.jacfwd(at)(origin)
-    return jnp.where(jnp.isnan(slopes), when(jnp.isnan(slopes).any(), secants), slopes)
+    return jnp.where(jnp.isnan(slopes), compute_if_any(jnp.isnan(slopes).any(), secants), slopes)
 
 
 def _expansion_error(at: Callable[[Array], Array], steps: Array) -> Array:
@@ -245,7 +240,7 @@ def _second_order(at: Callable[[Array], Array], correlation: Array, first: Array
     left, right = _signs((2, _PROBES, size), fixed.dtype) / _PROBES**0.25
     bound = lax.stop_gradient(_curvature(at, left, right @ fixed))
     signs = _signs((2, _DIRECTIONS, size), fixed.dtype) / _DIRECTIONS**0.25
-    return when(jnp.any(10 * bound > first), lambda: _curvature(at, *(signs @ root())))
+    return compute_if_any(jnp.any(10 * bound > first), lambda: _curvature(at, *(signs @ root())))
 
 
 def _curvature(at: Callable[[Array], Array], left: Array, right: Array) -> Array:
@@ -257,11 +252,11 @@ def _curvature(at: Callable[[Array], Array], left: Array, right: Array) -> Array
     bends = jax.vmap(between)(left, right)
     bends = jnp.where(jnp.isfinite(bends), bends, 0)
     unit = lax.stop_gradient(abs(bends).max(axis=0))
-    return unit * safe_sqrt(0.5 * ((bends / usable(unit)) ** 2).sum(axis=0))
+    return unit * safe_sqrt(0.5 * ((bends / safe_denominator(unit)) ** 2).sum(axis=0))
 
 
 def _signs(shape: tuple[int, ...], dtype: Any) -> Array:
-    return jnp.sign(Stream(jax.random.key(0)).tails(shape, dtype))
+    return jnp.sign(Stream(jax.random.key(0)).signed_tails(shape, dtype))
 
 
 def _by_steps(at: Callable[[Array], Array], origin: Array) -> Array:

@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from typing import Any, Unpack
 
+from jax import Array
 from jax.typing import ArrayLike
 
-from jaxmc.core.arguments import Array, as_key
+from jaxmc.core.arguments import as_key
 from jaxmc.core.estimate import Estimate
 from jaxmc.distributions.adapter import as_distribution
 from jaxmc.distributions.box import Box

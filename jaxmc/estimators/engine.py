@@ -5,18 +5,17 @@ from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
-from jaxmc.core.arguments import Array, as_scalar, elements
-from jaxmc.core.compiled import compiled, is_traced
+from jaxmc.core.arguments import as_scalar, elements
 from jaxmc.core.estimate import Count, Estimate
-from jaxmc.core.jumps import smooth
 from jaxmc.core.layout import flatten
+from jaxmc.core.marks import smooth
 from jaxmc.core.node import select
 from jaxmc.core.status import Status, first_fault, flag, has_result, report, union
 from jaxmc.core.tangents import watch_derivative
-from jaxmc.diagnostics.tails import FEWEST_HITS
-from jaxmc.distributions.base import Native
+from jaxmc.core.transforms import is_traced
+from jaxmc.distributions.base import Batched
 from jaxmc.distributions.box import Box
 from jaxmc.estimators import loop, progress
 from jaxmc.estimators.audit import audit
@@ -26,8 +25,10 @@ from jaxmc.estimators.moments import Kind, Moments, outputs_of
 from jaxmc.estimators.plan import Options, Plan, make_plan
 from jaxmc.estimators.problem import Problem, describe, integrand_program
 from jaxmc.estimators.summary import Outputs, Summary, summarise
+from jaxmc.kernels.compiled import compiled
 from jaxmc.points.sobol import MOST_DIMENSIONS
 from jaxmc.points.stream import Stream
+from jaxmc.statistics.pareto import FEWEST_HITS
 
 _INCURABLE = int(Status.CONTROL_MISMATCH | Status.COARSE_FLOATS)  # By more draws.
 
@@ -56,8 +57,8 @@ def estimate(
     key: Array,
     kind: Kind,
     f: Callable[..., Any] | None,
-    source: Native,
-    target: Native | None,
+    source: Batched,
+    target: Batched | None,
     n: int,
     options: Options,
     locate: Callable[[Any], Any] = lambda point: point,

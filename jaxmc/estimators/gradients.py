@@ -8,13 +8,13 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxmc.core.derivatives import moving_leaves, poison, refuse
-from jaxmc.core.hazards import REPEATED_KNOT
-from jaxmc.core.jumps import DRAW, Break, Support, analyse
-from jaxmc.core.program import programs_in
-from jaxmc.distributions.base import Native
+from jaxmc.distributions.base import Batched
 from jaxmc.estimators.problem import Problem
+from jaxmc.tracing.hazards import DRAW, REPEATED_KNOT, Break
+from jaxmc.tracing.jumps import Support, analyse
+from jaxmc.tracing.program import programs_in
 
-Detach = Callable[[Native], Native | None]
+Detach = Callable[[Batched], Batched | None]
 """The source with the leaves detached that the score function serves, or None if it serves none."""
 
 _VOUCH = (
@@ -41,7 +41,7 @@ def choose(problem: Problem, tangents: Problem, gradient: str) -> tuple[Problem,
         jax.tree.unflatten(structure, range(len(jax.tree.leaves(problem)))).source
     )
     batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct((1, *x.shape), x.dtype), source._point)
-    flags = jax.tree.leaves(source._pathless(asserted=gradient == "pathwise"))
+    flags = jax.tree.leaves(source._needs_score_gradient(asserted=gradient == "pathwise"))
     jumps: list[Break] = []
     kinks: list[Break] = []
     if gradient == "pathwise":
@@ -68,7 +68,7 @@ def choose(problem: Problem, tangents: Problem, gradient: str) -> tuple[Problem,
     if not source._has_density or all(flag is False for flag in flags):
         return problem, lambda source: None
 
-    def detach(source: Native) -> Native:
+    def detach(source: Batched) -> Batched:
         leaves, structure = jax.tree.flatten(source)
         return jax.tree.unflatten(structure, map(_detached, leaves, flags))
 
@@ -104,7 +104,7 @@ def _refuse_steps(problem: Problem, batch: Any, moving: frozenset[int], draws_mo
             )
 
 
-def _support(source: Native) -> Support:
+def _support(source: Batched) -> Support:
     """What is true of the draws whatever the parameters."""
     if source._discrete:
         return "discrete"

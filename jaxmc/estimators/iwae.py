@@ -4,19 +4,21 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
-from jaxmc.core.arguments import Array, as_count, as_key, one_of, require_room
-from jaxmc.core.compiled import batch_elements, compiled
-from jaxmc.core.derivatives import poison, tangent_of, with_rule
+from jaxmc.core.arguments import as_count, as_key, one_of
+from jaxmc.core.derivatives import poison, tangent_of, with_jvp
 from jaxmc.core.status import first_fault, report
 from jaxmc.core.tangents import poison_tangents, watch_derivative
-from jaxmc.diagnostics.weights import weight_status
 from jaxmc.distributions.target import as_target_and_proposal
 from jaxmc.estimators import gradients
 from jaxmc.estimators.plan import GRADIENTS
 from jaxmc.estimators.problem import Problem
+from jaxmc.kernels.compiled import compiled
+from jaxmc.kernels.memory import require_room
+from jaxmc.kernels.sizes import batch_elements
 from jaxmc.points.stream import Stream
+from jaxmc.statistics.weights import weight_status
 
 
 def iwae_bound(key: Array, target: Any, proposal: Any, *, n: int, gradient: str = "auto") -> Array:
@@ -79,7 +81,7 @@ def _bound(key: Array, problem: Problem, n: int, size: int, gradient: str) -> tu
 
         return tangent_of(surrogate, problem, poison_tangents(tangents[0], jnp.isfinite(bound)))
 
-    bound = with_rule(value, rule)(problem, Stream(key))
+    bound = with_jvp(value, rule)(problem, Stream(key))
     densities: Any = (problem.source, problem.target)
     status = first_fault(*(density._status() for density in densities), weight_status(bound, bound))
     return poison(bound, status == 0), status

@@ -10,19 +10,19 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 from jax.sharding import PartitionSpec
 
-from jaxmc.core.arguments import Array
-from jaxmc.core.compiled import batch_elements, lanes_in_turn
-from jaxmc.core.derivatives import poison, still, tangent_of, with_rule
-from jaxmc.core.fusion import when
+from jaxmc.core.derivatives import poison, tangent_of, with_jvp, zero_tangent
 from jaxmc.core.tangents import scale_tangents
 from jaxmc.estimators import gradients
 from jaxmc.estimators.merging import accumulate, merge, nothing
 from jaxmc.estimators.moments import Kind, Moments, Sums, sums_in, tally
 from jaxmc.estimators.plan import Plan
 from jaxmc.estimators.problem import Problem
+from jaxmc.kernels.barriers import compute_if_any
+from jaxmc.kernels.batching import lanes_in_turn
+from jaxmc.kernels.sizes import batch_elements
 from jaxmc.points.stream import Stream
 
 Monitor = Callable[[Any, Moments, Array, Any], tuple[Array, Any]]
@@ -82,12 +82,12 @@ def run(
         if seen.sums.weights is not None:
             gain = poison(gain, seen.sums.weights[0] > 0)
         sums = tangent_of(total, problem, scale_tangents(tangents[0], gain))
-        zeros = still(result)
+        zeros = zero_tangent(result)
         return zeros[0]._replace(sums=scale_tangents(sums, 1 / gain)), *zeros[1:]
 
     lane = batch_elements() if plan.progress or plan.mesh else plan.size * plan.width
     fixed = lax.stop_gradient((root, context, memory))
-    return with_rule(lanes_in_turn(value, lane), rule)(problem, stream, *fixed)
+    return with_jvp(lanes_in_turn(value, lane), rule)(problem, stream, *fixed)
 
 
 def _advance(plan: Plan, problem: Problem, stream: Stream, start: Any, stop: Any) -> Moments:
@@ -139,7 +139,9 @@ def _total(
         def share(turn: Array) -> Sums:
             index = device + turn * devices
             return (
-                batch(index) if devices == 1 else when(index < plan.batches, lambda: batch(index))
+                batch(index)
+                if devices == 1
+                else compute_if_any(index < plan.batches, lambda: batch(index))
             )
 
         def add(sums: Sums, turn: Array) -> tuple[Sums, None]:

@@ -6,10 +6,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
-from jaxmc.core.arguments import Array
-from jaxmc.core.derivatives import usable
+from jaxmc.core.derivatives import safe_denominator
 from jaxmc.estimators.moments import Frame, Kind, Moments, Sums, shifted_second
 
 
@@ -65,7 +64,12 @@ def merge(
     unit = jnp.maximum(jnp.maximum(*units), jnp.maximum(*map(abs, moves)))
 
     def moved(sums: Sums, side: int) -> Sums:
-        return _reframe(sums, units[side] / usable(unit), moves[side] / usable(unit), shrinks[side])
+        return _reframe(
+            sums,
+            units[side] / safe_denominator(unit),
+            moves[side] / safe_denominator(unit),
+            shrinks[side],
+        )
 
     old, new = moved(a.sums, 0), moved(b.sums, 1)
     if lost is not None:

@@ -11,13 +11,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
-from jaxmc.core.arguments import Array
-from jaxmc.core.derivatives import usable
-from jaxmc.core.fusion import stored
-from jaxmc.core.layout import outputs_in, per_draw, per_output
-from jaxmc.core.sums import extremes, sum_together
+from jaxmc.core.derivatives import safe_denominator
+from jaxmc.kernels.barriers import materialize
+from jaxmc.kernels.sums import extremes, sum_together
+from jaxmc.kernels.tables import outputs_in, per_draw, per_output
 
 
 class Kind(enum.Enum):
@@ -90,14 +89,14 @@ def tally(terms: Terms, form: Form) -> Moments:
         top, bottom = sum_together(
             lambda w, f: (_times(w, f), jnp.broadcast_to(w, f.shape)), (per_draw(w, f), f)
         )
-        centre = (top / usable(bottom))[:, 0]
-        summed = stored(lambda: _summed(weights, values, centre, terms, form))
+        centre = (top / safe_denominator(bottom))[:, 0]
+        summed = materialize(lambda: _summed(weights, values, centre, terms, form))
     else:
         head = lax.stop_gradient(values[:, : 128 if values.ndim == 2 else 16])
         centre = (head[:, 0] + jnp.mean(head - head[:, :1], axis=1)).ravel()
         summed = values
         if terms.valid is not None:
-            summed = stored(lambda: _summed(weights, values, centre, terms, form))
+            summed = materialize(lambda: _summed(weights, values, centre, terms, form))
     highest, lowest = _by_lane(summed, form.lanes)
     unit = (highest.max(axis=1) - lowest.min(axis=1)).ravel()
     if form.kind is Kind.NORMALIZED:
@@ -132,19 +131,19 @@ def _live_logs(terms: Terms) -> Array | None:
     logs, valid = terms.log_weights, terms.valid
     if logs is None or valid is None:
         return logs
-    return stored(lambda: jnp.where(valid, logs, -jnp.inf))
+    return materialize(lambda: jnp.where(valid, logs, -jnp.inf))
 
 
 def _weigh(values: Array, logs: Array | None, form: Form, log_scale: Array) -> tuple[Array, Array]:
     """The weights, and the values with weights applied unless the estimate is a ratio."""
     if logs is None:
         return jnp.ones((), values.dtype), values
-    weights = stored(lambda: jnp.exp(logs - log_scale))
+    weights = materialize(lambda: jnp.exp(logs - log_scale))
     if form.kind is Kind.EVIDENCE:
         return weights, weights[None]
     if form.kind is Kind.NORMALIZED:
         return weights, values
-    return weights, stored(lambda: _times(per_draw(weights, values), values))
+    return weights, materialize(lambda: _times(per_draw(weights, values), values))
 
 
 def _times(weights: Array, values: Array) -> Array:
@@ -201,7 +200,7 @@ def _add_up(summed: Array, frame: Frame, weights: Array, terms: Terms, form: For
     totals |= jax.tree.map(lambda total: total[0], by_group)
     second = totals["second"].sum(axis=1)
     if full:
-        e = stored(lambda: (summed - offset) * inverse)
+        e = materialize(lambda: (summed - offset) * inverse)
         products = jnp.matmul(e * ratio, e.T, precision="highest")
         second = jnp.where(jnp.eye(len(second), dtype=bool), second, products)
     both = jnp.stack([totals["w"].sum(), totals["ww"].sum()]) if "w" in totals else None

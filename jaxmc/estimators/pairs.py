@@ -3,12 +3,11 @@
 from typing import Any
 
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
-from jaxmc.core.arguments import Array
-from jaxmc.core.derivatives import usable
-from jaxmc.core.fusion import stored
+from jaxmc.core.derivatives import safe_denominator
 from jaxmc.estimators.moments import Terms
+from jaxmc.kernels.barriers import materialize
 
 _WATCHED = 2048  # Pairs in a batch that show how much a pair's mean can hide.
 _LANES = 512
@@ -18,11 +17,13 @@ def pair_up(terms: Terms, baseline: Any) -> Terms:
     """The means of the terms in the two halves of a batch, and the gaps that the means hide."""
     values = terms.values.reshape(len(terms.values), 2, -1)
     head = lax.stop_gradient(values[:, :, :_WATCHED])
-    gaps = stored(lambda: abs(head[:, 0] - head[:, 1]))
+    gaps = materialize(lambda: abs(head[:, 0] - head[:, 1]))
     if terms.log_weights is None:
         if terms.ratio is not None:
             values = (baseline + terms.ratio * (terms.values - baseline)).reshape(values.shape)
-        return Terms(stored(lambda: (values[:, 0] + values[:, 1]) / 2), cancelled=_by_lane(gaps))
+        return Terms(
+            materialize(lambda: (values[:, 0] + values[:, 1]) / 2), cancelled=_by_lane(gaps)
+        )
     logs = (terms.log_weights + (0 if terms.ratio is None else jnp.log(terms.ratio))).reshape(2, -1)
 
     def pooled() -> tuple[Array, Array]:
@@ -36,8 +37,8 @@ def pair_up(terms: Terms, baseline: Any) -> Terms:
     # Only as much cancels as the lighter of the two weighs.
     watched = lax.stop_gradient(logs[:, :_WATCHED])
     weights = jnp.exp(watched - jnp.maximum(watched.max(), jnp.finfo(watched).min))
-    shared = jnp.minimum(weights[0], weights[1]) / usable(weights.mean())
-    return Terms(*stored(pooled), cancelled=_by_lane(jnp.where(shared > 0, shared * gaps, 0)))
+    shared = jnp.minimum(weights[0], weights[1]) / safe_denominator(weights.mean())
+    return Terms(*materialize(pooled), cancelled=_by_lane(jnp.where(shared > 0, shared * gaps, 0)))
 
 
 def _by_lane(gaps: Array) -> Array:

@@ -7,10 +7,10 @@ from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from jaxmc.core.arguments import as_count, as_mesh, one_of
-from jaxmc.core.compiled import LONG_LOOP, batch_elements
 from jaxmc.core.estimate import COVARIANCE_BY_DEFAULT
-from jaxmc.diagnostics.tails import tail_size
 from jaxmc.estimators.moments import Form, Kind
+from jaxmc.kernels.sizes import batch_elements, even_size, floor_power_of_two
+from jaxmc.statistics.pareto import tail_size
 
 GRADIENTS = ("auto", "pathwise", "score")
 _FEWEST_SCRAMBLES = 8
@@ -88,9 +88,9 @@ def make_plan(
     if stops:  # A budget may be as good as endless, but batches are numbered in int32.
         terms = min(terms, largest * 2**28)
     if method == "sobol":
-        points = min(_power_of_two(terms // _FEWEST_SCRAMBLES), 2**32)
+        points = min(floor_power_of_two(terms // _FEWEST_SCRAMBLES), 2**32)
         groups = terms // points
-        terms, size = groups * points, groups * min(points, _power_of_two(largest // groups))
+        terms, size = groups * points, groups * min(points, floor_power_of_two(largest // groups))
     else:
         size = even_size(terms, largest, overshoot=not stops)
         terms -= terms % size if stops else 0
@@ -133,26 +133,3 @@ def is_wide(outputs: int, covariance: bool | None) -> bool:
 
 def _lanes_wanted(terms: int, outputs: int) -> int:
     return min(max(8 * tail_size(terms), min(terms, 256)), max(256, 2**18 // outputs))
-
-
-def even_size(terms: int, largest: int, overshoot: bool) -> int:
-    """A batch size that threads, lanes and rows all divide.
-
-    It divides the terms if a nearby one does, since then nothing is masked. If none does, equal
-    batches hold up to a thirty-second more than the terms with `overshoot`, and less without.
-    """
-    fewest = -(-terms // largest)
-    size = -(-terms // fewest) if overshoot else terms // fewest
-    counts = range(fewest, min(fewest + fewest // 2 + 1, fewest + 4096) + 1)
-    exact = (terms // count for count in counts if terms % count == 0)
-    if size < LONG_LOOP:
-        return next(exact, size)
-    step = _power_of_two(size // 32)
-    rounded = size + -size % step
-    if rounded > largest or not overshoot:
-        rounded = size - size % step
-    return next((size for size in exact if size % 200 == 0 or size % 256 == 0), rounded)
-
-
-def _power_of_two(limit: int) -> int:
-    return 1 << max(limit.bit_length() - 1, 0)

@@ -7,23 +7,23 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
-from jaxmc.core.arguments import Array, elements, float_dtype
-from jaxmc.core.fusion import stored, when
-from jaxmc.core.jumps import analyse
-from jaxmc.core.layout import per_draw, to_rows, to_table
+from jaxmc.core.arguments import elements, float_dtype
 from jaxmc.core.node import Node
-from jaxmc.core.program import Program, programs_in
-from jaxmc.diagnostics.weights import log_ratio
-from jaxmc.distributions.base import Native
+from jaxmc.distributions.base import Batched
 from jaxmc.distributions.target import away_from_zero
 from jaxmc.estimators.moments import Frame, Moments, Terms
 from jaxmc.estimators.pairs import pair_up
 from jaxmc.estimators.plan import Plan
 from jaxmc.estimators.summary import Outputs
+from jaxmc.kernels.barriers import compute_if_any, materialize
+from jaxmc.kernels.tables import per_draw, to_rows, to_table
 from jaxmc.points.sobol import sobol_batch
 from jaxmc.points.stream import Stream
+from jaxmc.statistics.weights import log_weights_at
+from jaxmc.tracing.jumps import analyse
+from jaxmc.tracing.program import Program, programs_in
 
 
 def integrand_program(name: str, f: Callable[..., Any], point: Any) -> Program:
@@ -61,9 +61,9 @@ class Problem(Node):
 
     def __init__(
         self,
-        source: Native,
+        source: Batched,
         integrand: Program | None,
-        target: Native | None = None,
+        target: Batched | None = None,
         control: Program | None = None,
     ) -> None:
         self.source = source._with_cuts()
@@ -92,7 +92,7 @@ class Problem(Node):
         if (slopes := self.slopes) is None:
             return values
         controls = self.controls(points)
-        residuals = stored(lambda: values - jnp.matmul(slopes, controls, precision="highest"))
+        residuals = materialize(lambda: values - jnp.matmul(slopes, controls, precision="highest"))
         return jnp.concatenate([residuals, controls])
 
     def controls(self, points: Any) -> Array:
@@ -102,7 +102,7 @@ class Problem(Node):
     def log_weights(self, points: Any) -> Array | None:
         if self.target is None:
             return None
-        return log_ratio(self.target, self.source, points).astype(self.dtype)
+        return log_weights_at(self.target, self.source, points).astype(self.dtype)
 
     def terms(self, stream: Stream, index: Array, plan: Plan) -> Terms:
         def evaluate(points: Any) -> tuple[Array, Array | None]:
@@ -113,13 +113,15 @@ class Problem(Node):
         make_points = functools.partial(draw, self.source, stream, index, plan)
         # One scalar with one use goes from uniform to term in a single loop.
         used_once = plan.width == 1 and self.target is None and self.control is None
-        points = None if used_once else stored(make_points)
-        values, log_weights = stored(lambda: evaluate(make_points() if points is None else points))
+        points = None if used_once else materialize(make_points)
+        values, log_weights = materialize(
+            lambda: evaluate(make_points() if points is None else points)
+        )
         values = values if plan.wide else values.reshape(-1, plan.size * plan.draws_per_term)
         return _finish(Terms(values, log_weights), index, plan, 0)
 
     def moving_weights(
-        self, points: Any, anchor: Native | None, least: Any, doubt: Any = True, void: Any = False
+        self, points: Any, anchor: Batched | None, least: Any, doubt: Any = True, void: Any = False
     ) -> tuple["Problem", Any, Array | None, Array | None]:
         """A problem and points that are safe to differentiate, log weights, and scores.
 
@@ -133,14 +135,14 @@ class Problem(Node):
             scores = (change - lax.stop_gradient(change)).astype(self.dtype)
         if self.target is not None:
             fixed: Any = lax.stop_gradient((self, points))
-            alive = ~when(doubt, lambda: ~(fixed[0].log_weights(fixed[1]) > least) | void)
+            alive = ~compute_if_any(doubt, lambda: ~(fixed[0].log_weights(fixed[1]) > least) | void)
             problem, points = away_from_zero(self, points, alive)
             logs: Any = problem.log_weights(points)
             log_weights = jnp.where(alive, logs, -jnp.inf)
         return problem, points, log_weights, scores
 
     def moving_terms(
-        self, stream: Stream, index: Array, plan: Plan, seen: Moments, anchor: Native | None
+        self, stream: Stream, index: Array, plan: Plan, seen: Moments, anchor: Batched | None
     ) -> Terms:
         """The same terms as `terms`, safe to differentiate, given the moments of the whole run."""
         frame, drawn = seen.frame, None
@@ -167,7 +169,9 @@ class Problem(Node):
         terms = Terms(problem.values(points, plan.wide), log_weights, ratio)
         return _finish(terms, index, plan, frame.centre[:, None])
 
-    def _reweighted(self, points: Any, drawn: Native, frame: Frame) -> tuple["Problem", Any, Array]:
+    def _reweighted(
+        self, points: Any, drawn: Batched, frame: Frame
+    ) -> tuple["Problem", Any, Array]:
         """As `moving_weights`, for points from a defensive source, with their density ratios."""
         ratio = self.source._ratio_to(drawn, points).astype(self.dtype)
         # The value may have met none of the rare classes, where the integrand need not be finite.
@@ -183,10 +187,10 @@ class Problem(Node):
                 values = ((values - frame.centre[:, None]) / frame.divisor[:, None]) ** 2
             return ~jnp.isfinite(values).all(axis=0)
 
-        return when(doubt, find)
+        return compute_if_any(doubt, find)
 
 
-def draw(source: Native, stream: Stream, index: Array, plan: Plan) -> Any:
+def draw(source: Batched, stream: Stream, index: Array, plan: Plan) -> Any:
     """The points of one batch."""
     if plan.method == "mc":
         return source._draw_batch(stream.fold(index), plan.size)
@@ -194,7 +198,7 @@ def draw(source: Native, stream: Stream, index: Array, plan: Plan) -> Any:
     if plan.method == "sobol":
         tails = sobol_batch(stream, groups, index, plan.size // groups, dim, source._dtype)
     else:
-        half = stream.fold(index).tails((plan.size, dim), source._dtype)
+        half = stream.fold(index).signed_tails((plan.size, dim), source._dtype)
         tails = half * jnp.array([1, -1], half.dtype)[:, None, None]
     draws = plan.size * plan.draws_per_term
     return source._in_rows(lambda dist, rows: dist._transform(tails.reshape(rows, -1)), draws)

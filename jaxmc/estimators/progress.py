@@ -12,8 +12,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
-from jaxmc.core.arguments import Array
 from jaxmc.core.printing import rounded
 
 _SECONDS_BETWEEN_UPDATES = 0.1

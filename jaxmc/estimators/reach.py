@@ -4,24 +4,26 @@ from collections.abc import Callable
 from typing import Any, cast
 
 import jax.numpy as jnp
+from jax import Array
 
-from jaxmc.core.arguments import Array, elements
-from jaxmc.core.compiled import batch_elements
-from jaxmc.core.fusion import when
-from jaxmc.diagnostics.weights import log_ratio
-from jaxmc.distributions.base import Native
+from jaxmc.core.arguments import elements
+from jaxmc.core.layout import shapes_of
+from jaxmc.distributions.base import Batched
 from jaxmc.distributions.box import Box
-from jaxmc.distributions.elementary import strictly_between
-from jaxmc.distributions.target import LogDensity, shapes_of
+from jaxmc.distributions.families.elementary import strictly_between
+from jaxmc.distributions.target import LogDensity
 from jaxmc.distributions.univariate import Univariate
+from jaxmc.kernels.barriers import compute_if_any
+from jaxmc.kernels.sizes import batch_elements
 from jaxmc.points.stream import Stream
+from jaxmc.statistics.weights import log_weights_at
 
 _PER_OCTAVE = 2
 
 
 def unreached(
-    target: Native,
-    proposal: Native,
+    target: Batched,
+    proposal: Batched,
     stream: Stream,
     n: int,
     size: Callable[[Any], Array] | None = None,
@@ -36,7 +38,7 @@ def unreached(
     return jnp.max(jnp.stack(found), axis=0) if found else 0.0
 
 
-def _probes(target: Native, proposal: Native, stream: Stream, n: int) -> list[tuple[Any, Array]]:
+def _probes(target: Batched, proposal: Batched, stream: Stream, n: int) -> list[tuple[Any, Array]]:
     """Sets of points, with the log of the target mass that each stands for."""
     probes, point = [], proposal._point
     count = max(16, min(max(256, n // 64), 2**14, batch_elements() // elements(point)))
@@ -58,18 +60,20 @@ def _probes(target: Native, proposal: Native, stream: Stream, n: int) -> list[tu
 
 
 def _weigh(
-    proposal: Native, points: Any, log_mass: Array, size: Callable[[Any], Array] | None
+    proposal: Batched, points: Any, log_mass: Array, size: Callable[[Any], Array] | None
 ) -> Array:
     mass = jnp.where(proposal._log_density(points) == -jnp.inf, jnp.exp(log_mass), 0)
     mass = jnp.nan_to_num(mass)
     if size is None:
         return mass.sum()
-    return when(jnp.any(mass > 0), lambda: jnp.nan_to_num(size(points) * mass).sum(axis=1))
+    return compute_if_any(
+        jnp.any(mass > 0), lambda: jnp.nan_to_num(size(points) * mass).sum(axis=1)
+    )
 
 
 def misweighted(
-    target: Native,
-    proposal: Native,
+    target: Batched,
+    proposal: Batched,
     stream: Stream,
     size: Callable[[Any], Array] | None = None,
     log_total: Any = 0,
@@ -100,7 +104,7 @@ def misweighted(
 
 
 def _piled_up(
-    target: Native,
+    target: Batched,
     proposal: Any,
     stream: Stream,
     size: Callable[[Any], Array] | None,
@@ -113,8 +117,8 @@ def _piled_up(
     inward = jnp.where(
         x <= first, low + 16 * (x - low), jnp.where(x >= last, high - 16 * (high - x), x)
     )
-    logs = log_ratio(target, proposal, x)
-    suspect = abs(log_ratio(target, proposal, inward) - logs) > 1e-3
+    logs = log_weights_at(target, proposal, x)
+    suspect = abs(log_weights_at(target, proposal, inward) - logs) > 1e-3
     shares = jnp.where(suspect, jnp.exp(logs - log_total) * (1 if size is None else size(x)), 0)
     # A few such draws are what any mild pole gives.
     return jnp.where(suspect.sum() >= 8, shares.mean(axis=-1), 0)

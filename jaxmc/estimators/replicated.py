@@ -6,20 +6,22 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
-from jaxmc.core.arguments import Array, as_count, as_key, as_tree, elements, float_dtype
-from jaxmc.core.bodies import dependents, is_among
-from jaxmc.core.compiled import compiled, is_traced, lanes_at_once
-from jaxmc.core.derivatives import usable
+from jaxmc.core.arguments import as_count, as_key, as_tree, elements, float_dtype
+from jaxmc.core.derivatives import safe_denominator
 from jaxmc.core.estimate import Estimate, rounding, split_covariance
 from jaxmc.core.layout import flatten, spec_of, unflatten
-from jaxmc.core.program import Program
 from jaxmc.core.status import MonteCarloError, Status, first_fault, flag, has_result, report
 from jaxmc.core.tangents import NAN_DERIVATIVE
-from jaxmc.diagnostics.tails import FEWEST_HITS
+from jaxmc.core.transforms import is_traced
 from jaxmc.estimators.combine import combine_stacked
 from jaxmc.estimators.plan import keeps_covariance
+from jaxmc.kernels.batching import lanes_at_once
+from jaxmc.kernels.compiled import compiled
+from jaxmc.statistics.pareto import FEWEST_HITS
+from jaxmc.tracing.bodies import dependents, is_among
+from jaxmc.tracing.program import Program
 
 
 def value_and_grad(
@@ -84,7 +86,7 @@ def _replicate(
     value, rows = combine_stacked(runs), flatten(gradients, 1)
     mean = rows.mean(axis=0)
     unit = lax.stop_gradient(abs(rows - mean).max(axis=0))
-    gaps = (rows - mean) / usable(unit)
+    gaps = (rows - mean) / safe_denominator(unit)
     keep = keeps_covariance(None, elements(mean))
     cov = jnp.matmul(gaps.T, gaps, precision="highest") if keep else (gaps**2).sum(axis=0)
     spread, correlation = split_covariance(cov / (replicates * (replicates - 1)), keep)

@@ -5,14 +5,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
-from jaxmc.core.arguments import Array
-from jaxmc.core.compiled import batch_elements
-from jaxmc.core.derivatives import usable
-from jaxmc.distributions.base import Native
-from jaxmc.distributions.elementary import strictly_between
-from jaxmc.distributions.target import shapes_of
+from jaxmc.core.derivatives import safe_denominator
+from jaxmc.core.layout import shapes_of
+from jaxmc.distributions.base import Batched
+from jaxmc.distributions.families.elementary import strictly_between
 from jaxmc.distributions.univariate import Univariate
+from jaxmc.kernels.sizes import batch_elements
 from jaxmc.points.stream import Stream
 
 _STEP = 16  # Between the distances from an edge at which power laws are measured.
@@ -20,16 +20,16 @@ _FEWEST_FLOATS = 8  # Between the quartiles. Fewer would add over 0.2% to a norm
 _PROBES = 4096
 
 
-def too_few_floats(source: Native) -> Any:
+def too_few_floats(source: Batched) -> Any:
     """Whether every coordinate is so narrow beside its location that it takes only a few values."""
     if not (isinstance(source, Univariate) and source._closed_form):
         return False
-    quartiles = jnp.array([0.25, -0.25], source._dtype).reshape(2, *(1,) * len(source._shape))
+    quartiles = jnp.array([0.25, -0.25], source._dtype).reshape(2, *(1,) * len(source._point_shape))
     low, high = source._quantile(quartiles)
     return jnp.all(high - low < _FEWEST_FLOATS * jnp.finfo(low).eps / 2 * abs(low))
 
 
-def edge_bias(source: Native, stream: Stream, f: Callable[[Any], Array]) -> Any:
+def edge_bias(source: Batched, stream: Stream, f: Callable[[Any], Array]) -> Any:
     """For each output, the error in E f from draws that stop at the last float before a pole.
 
     That float is r from the edge. If the mass within x of the edge goes as x^β, and f as A + B x^γ
@@ -49,7 +49,7 @@ def edge_bias(source: Native, stream: Stream, f: Callable[[Any], Array]) -> Any:
     first, second = (abs(values[:, k + 1] - values[:, k]) for k in (0, 1))
     # A change within rounding says nothing of γ.
     first = jnp.where(first > 4 * jnp.finfo(first).eps * abs(values[:, 0]), first, 0)
-    log_growth = jnp.log(second / usable(first)).clip(-20, 20)
+    log_growth = jnp.log(second / safe_denominator(first)).clip(-20, 20)
     gamma, factor = log_growth / jnp.log(_STEP), log_growth / jnp.expm1(log_growth)
     factor = jnp.where(abs(log_growth) < 1e-3, 1, factor) / jnp.log(_STEP)
     errors = mass * first * factor / jnp.maximum(beta + gamma, beta / 10)
@@ -78,7 +78,7 @@ def _among_draws(source: Any, stream: Stream) -> tuple[Array, Array, Array]:
     points = jax.vmap(lambda distance: x + (distance - 1) * gaps)(_distances(x.dtype))
     # A share s of a coordinate's draws within r of an edge means that β is about log s/log r.
     share = (gaps != 0).mean(axis=0, dtype=x.dtype)
-    betas = jnp.where(gaps != 0, jnp.log(share) / jnp.log(usable(abs(gaps))), 1)
+    betas = jnp.where(gaps != 0, jnp.log(share) / jnp.log(safe_denominator(abs(gaps))), 1)
     beta = jnp.maximum(betas.reshape(count, -1).min(axis=1), 1e-4)
     return points, jnp.full(count, 1 / count, x.dtype), beta
 

@@ -4,16 +4,15 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
-from jaxmc.core.arguments import Array
-from jaxmc.core.derivatives import safe_sqrt, usable
+from jaxmc.core.derivatives import safe_denominator, safe_sqrt
 from jaxmc.core.estimate import Count, Estimate, rounding, split_covariance
-from jaxmc.core.fusion import stored
-from jaxmc.core.layout import pick_rows
 from jaxmc.core.status import Status, first_fault, flag
-from jaxmc.diagnostics.tails import FEWEST_HITS, NO_ERROR_BAR, assess, hides_rounding, hits_of
 from jaxmc.estimators.moments import Form, Kind, Moments, Sums, shifted_second
+from jaxmc.kernels.barriers import materialize
+from jaxmc.kernels.tables import pick_rows
+from jaxmc.statistics.pareto import FEWEST_HITS, NO_ERROR_BAR, assess, hides_rounding, hits_of
 
 _POOLING = {Kind.NORMALIZED: "ratio", Kind.EVIDENCE: "log"}
 _MOST_FITS = 32
@@ -80,11 +79,13 @@ def summarise(
     frame, sums = lax.stop_gradient(moments.frame), moments.sums
     centre, unit, log_scale = frame.centre, frame.divisor, frame.log_scale
     is_ratio = form.kind is Kind.NORMALIZED
-    total = usable(sums.mass.sum()) if is_ratio else count
+    total = safe_denominator(sums.mass.sum()) if is_ratio else count
     shift, scatter = _centre(sums, centre / unit, total, form.kind)
     mean = centre + unit * shift
     spread, correlation = split_covariance(scatter, form.covariance)
-    ess = count if sums.weights is None else sums.weights[0] ** 2 / usable(sums.weights[1])
+    ess = (
+        count if sums.weights is None else sums.weights[0] ** 2 / safe_denominator(sums.weights[1])
+    )
     fixed = lax.stop_gradient((moments, mean, spread * unit, ess))
     verdict = _judge(*fixed, count, most, form, outputs)
 
@@ -164,7 +165,7 @@ def _judge(
     # Only a tail that few terms dominate raises a flag, so of many outputs only those are fitted.
     fitted: Any = lax.top_k(-hits, _MOST_FITS)[1] if rows > _MOST_FITS and groups == 1 else ...
     top, bottom = moments.highest, moments.lowest
-    lanes = stored(
+    lanes = materialize(
         lambda: _deviation(
             pick_rows(top, fitted), pick_rows(bottom, fitted), middle[fitted][:, None]
         )

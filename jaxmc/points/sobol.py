@@ -8,11 +8,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
-from jaxmc.core.arguments import Array, as_count, as_key, float_dtype, require_room
-from jaxmc.core.compiled import compiled
-from jaxmc.core.fusion import stored
-from jaxmc.points import tails
+from jaxmc.core.arguments import as_count, as_key, float_dtype
+from jaxmc.kernels.barriers import materialize
+from jaxmc.kernels.compiled import compiled
+from jaxmc.kernels.memory import require_room
+from jaxmc.points.signed import from_words, to_unit
 from jaxmc.points.stream import Stream
 
 MOST_DIMENSIONS = 21_201
@@ -58,7 +60,7 @@ def _sobol(key: Array, n: int, dim: int, dtype: Any) -> Array:
     low_bits = (n - 1).bit_length() // 2
     rows = jnp.arange(-(-n >> low_bits), dtype=jnp.uint32) << low_bits
     columns = jnp.arange(1 << low_bits, dtype=jnp.uint32)
-    return _scrambled(Stream(key), 1, rows, columns, dim, dtype, tails.to_unit)[0, :n]
+    return _scrambled(Stream(key), 1, rows, columns, dim, dtype, to_unit)[0, :n]
 
 
 def sobol_batch(
@@ -91,9 +93,11 @@ def _scrambled(
     # A few coordinates would not fill a vector register, so the last axis spans several points.
     span = min(len(columns), 1 << (64 // dim).bit_length())
     seeds = stream.words((4, scrambles, 1, 1, dim), bits)
-    add, even, odd, last = stored(lambda: tuple(jnp.tile(seeds, span)))
-    of_rows = stored(lambda: jnp.tile(_digits(rows, dim), span).astype(add.dtype))[:, None, :]
-    of_columns = stored(lambda: _digits(columns, dim).astype(add.dtype)).reshape(-1, span * dim)
+    add, even, odd, last = materialize(lambda: tuple(jnp.tile(seeds, span)))
+    of_rows = materialize(lambda: jnp.tile(_digits(rows, dim), span).astype(add.dtype))[:, None, :]
+    of_columns = materialize(lambda: _digits(columns, dim).astype(add.dtype)).reshape(
+        -1, span * dim
+    )
 
     def scramble() -> Array:
         # The digits are mirrored, and sums and products carry only upward, so each digit
@@ -101,9 +105,9 @@ def _scrambled(
         x = of_rows ^ of_columns
         x = (x ^ x * (even << 1)) + add
         x = x * (odd | 1)
-        return then(tails.from_words(_reverse_bits(x ^ x * (last << 1))))
+        return then(from_words(_reverse_bits(x ^ x * (last << 1))))
 
-    return stored(scramble).reshape(scrambles, -1, dim)
+    return materialize(scramble).reshape(scrambles, -1, dim)
 
 
 def _digits(indices: Any, dim: int) -> Array:

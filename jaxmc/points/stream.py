@@ -7,14 +7,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
-from jaxmc.core.arguments import Array, Shape
-from jaxmc.core.compiled import whole_loops
-from jaxmc.core.fusion import stored
 from jaxmc.core.node import Node
-from jaxmc.points import tails
-from jaxmc.points.philox import philox
+from jaxmc.core.types import Shape
+from jaxmc.kernels.barriers import materialize
+from jaxmc.kernels.philox import philox
+from jaxmc.kernels.sizes import pad_to_vector_width
+from jaxmc.points.signed import from_words, to_unit
 
 # Away from the counters that jax.random itself uses with a Philox key.
 _ROOT: tuple[Any, ...] = (np.uint32(0), np.uint32(0), np.uint32(2**32 - 1))
@@ -58,16 +58,16 @@ class Stream(Node):
         """Random unsigned words of 32 or 64 bits."""
         return self._generate(shape, bits, lambda words: words)
 
-    def tails(self, shape: Shape, dtype: Any) -> Array:
+    def signed_tails(self, shape: Shape, dtype: Any) -> Array:
         """Independent signed tails."""
-        return self._generate(shape, 8 * jnp.dtype(dtype).itemsize, tails.from_words)
+        return self._generate(shape, 8 * jnp.dtype(dtype).itemsize, from_words)
 
     def uniform(self, shape: Shape, dtype: Any) -> Array:
-        return tails.to_unit(self.tails(shape, dtype))
+        return to_unit(self.signed_tails(shape, dtype))
 
     def _generate(self, shape: Shape, bits: int, convert: Callable[[Array], Array]) -> Array:
         size, per_block = math.prod(shape), 128 // bits
-        blocks = whole_loops(size) // per_block
+        blocks = pad_to_vector_width(size) // per_block
 
         def generate() -> Array:
             block = philox(self.key, (lax.broadcasted_iota(jnp.uint32, (blocks, 1), 0), *self.path))
@@ -80,7 +80,7 @@ class Stream(Node):
             even, odd = (jnp.where(column < 2, block[i], block[i + 2]) for i in (0, 1))
             return convert(jnp.where(column & 1, odd, even))
 
-        return stored(generate).ravel()[:size].reshape(shape)
+        return materialize(generate).ravel()[:size].reshape(shape)
 
     def jax_key(self, like: Any) -> Array:
         """A key for `jax.random` with the key dtype `like`."""

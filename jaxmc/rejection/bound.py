@@ -5,14 +5,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
-from jaxmc.core.arguments import Array, elements
+from jaxmc.core.arguments import elements
 from jaxmc.core.layout import flatten, unflatten
-from jaxmc.core.special import normal
-from jaxmc.distributions.base import Native
+from jaxmc.distributions.base import Batched
 from jaxmc.points.stream import Stream
 from jaxmc.rejection.mask import sure_log_ratio
+from jaxmc.special import normal
 
 MARGIN = 0.02
 """Added to the largest log ratio found. It costs 2% of the acceptance rate."""
@@ -23,7 +23,7 @@ _STEPS = 96
 _RAY_OCTAVES = 24
 
 
-def search(stream: Stream, target: Native, proposal: Native, room: int) -> tuple[Array, Array]:
+def search(stream: Stream, target: Batched, proposal: Batched, room: int) -> tuple[Array, Array]:
     """The largest log ratio found, and whether the ratio seems to have no bound at all.
 
     The best of a pilot's draws climb, and rays from the pilot's centre through them test the tails.
@@ -70,7 +70,7 @@ def search(stream: Stream, target: Native, proposal: Native, room: int) -> tuple
     return largest, growing & (heights.max() > -jnp.inf)
 
 
-def _points(rows: Array, proposal: Native) -> Any:
+def _points(rows: Array, proposal: Batched) -> Any:
     """Flat rows as points, with whole numbers where the proposal's are."""
     point = proposal._point
     all_floats = all(jnp.issubdtype(x.dtype, jnp.floating) for x in jax.tree.leaves(point))
@@ -90,7 +90,7 @@ def _climb(
 
     def step(state: tuple[Array, Array, Array], number: Array) -> tuple[Any, Array]:
         rows, heights, strides = state
-        noise = normal.quantile(stream.fold(number).tails((tries, *rows.shape), rows.dtype))
+        noise = normal.quantile(stream.fold(number).signed_tails((tries, *rows.shape), rows.dtype))
         lengths = strides * 2 ** jnp.linspace(-2, 2, tries, dtype=rows.dtype)[:, None]
         moved = rows + lengths[..., None] * scale * noise
         found = height(moved.reshape(-1, rows.shape[1])).reshape(tries, -1)

@@ -6,26 +6,28 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
 from jaxmc.core import status as faults
-from jaxmc.core.arguments import Array, one_of
-from jaxmc.core.compiled import compiled, is_traced
-from jaxmc.core.derivatives import moving_leaves, refuse, tangent_of, with_rule
+from jaxmc.core.arguments import one_of
+from jaxmc.core.derivatives import moving_leaves, refuse, tangent_of, with_jvp
 from jaxmc.core.estimate import Count, Estimate
-from jaxmc.core.fusion import stored
-from jaxmc.core.jumps import analyse
-from jaxmc.core.layout import spec_of, to_rows
+from jaxmc.core.layout import spec_of
 from jaxmc.core.node import Node
-from jaxmc.core.program import Program
 from jaxmc.core.tangents import poison_tangents
-from jaxmc.distributions.base import Native
+from jaxmc.core.transforms import is_traced
+from jaxmc.distributions.base import Batched
 from jaxmc.distributions.target import LogDensity, away_from_zero
 from jaxmc.estimators.arrays import summary_of
 from jaxmc.estimators.gradients import refuse_moving_jumps
 from jaxmc.estimators.moments import Kind, Terms
 from jaxmc.estimators.plan import GRADIENTS
 from jaxmc.estimators.problem import describe, integrand_program
+from jaxmc.kernels.barriers import materialize
+from jaxmc.kernels.compiled import compiled
+from jaxmc.kernels.tables import to_rows
+from jaxmc.tracing.jumps import analyse
+from jaxmc.tracing.program import Program
 
 
 class Draws(Node):
@@ -53,9 +55,9 @@ class Draws(Node):
     _samples: Any
     _rate: Array
     _largest: Array  # The largest log p/q seen.
-    _target: Native
+    _target: Batched
     _others: tuple[
-        Native, Array | None
+        Batched, Array | None
     ]  # The proposal and any given bound, for their derivatives to be refused.
 
     @property
@@ -143,9 +145,9 @@ def _mean(draws: Draws, f: Program, asserted: bool, covariance: bool | None) -> 
     count = accepted.sum(dtype=jnp.int32)
 
     def value(
-        parts: tuple[Program, Native], samples: Any, accepted: Array, _: Native
+        parts: tuple[Program, Batched], samples: Any, accepted: Array, _: Batched
     ) -> tuple[Array, Array]:
-        values = stored(lambda: to_rows(jax.vmap(parts[0])(samples), dtype))
+        values = materialize(lambda: to_rows(jax.vmap(parts[0])(samples), dtype))
         return values, jnp.ones(len(accepted), dtype)
 
     def rule(_: Any, primals: Any, tangents: Any) -> Any:
@@ -156,7 +158,7 @@ def _mean(draws: Draws, f: Program, asserted: bool, covariance: bool | None) -> 
             jumps = analyse(_evaluate, parts, spec_of(samples)).jumps
             refuse_moving_jumps(jumps, moving_leaves(tangents[0]))
 
-        def moving(parts: tuple[Program, Native]) -> tuple[Array, Array]:
+        def moving(parts: tuple[Program, Batched]) -> tuple[Array, Array]:
             values, logs = _evaluate(*away_from_zero(parts, samples, accepted))
             change = jnp.where(accepted, logs - lax.stop_gradient(logs), 0)
             # The density's constant is unknown, so the ratios are scaled to a mean of 1.
@@ -166,12 +168,12 @@ def _mean(draws: Draws, f: Program, asserted: bool, covariance: bool | None) -> 
 
         return tangent_of(moving, parts, poison_tangents(tangents[0], accepted.any()))
 
-    values, ratio = with_rule(value, rule)(
+    values, ratio = with_jvp(value, rule)(
         (f, draws._target), draws._samples, accepted, draws._others[0]
     )
     first = lax.stop_gradient(values[:, jnp.argmax(accepted)])
     terms = Terms(
-        stored(lambda: jnp.where(accepted, values, first[:, None])), None, ratio, accepted
+        materialize(lambda: jnp.where(accepted, values, first[:, None])), None, ratio, accepted
     )
     outputs = describe(f, spec_of(draws._samples, leading=1))
     summary = summary_of(terms, Kind.PLAIN, outputs, covariance, jnp.maximum(count, 2))
@@ -184,12 +186,12 @@ def _mean(draws: Draws, f: Program, asserted: bool, covariance: bool | None) -> 
     return summary.estimate(outputs, Kind.PLAIN, Count(0, (1, count)))
 
 
-def _refuse_moving_support(proposal: Native, moving: frozenset[int], samples: Any) -> None:
+def _refuse_moving_support(proposal: Batched, moving: frozenset[int], samples: Any) -> None:
     if moving and not proposal._covers_space:
         edges = analyse(lambda dist, x: dist._log_density(x), proposal, samples).jumps
         if any(edge.moved_by & moving for edge in edges):
             raise ValueError(_MOVING_SUPPORT)
 
 
-def _evaluate(parts: tuple[Program, Native], samples: Any) -> tuple[Any, Array]:
+def _evaluate(parts: tuple[Program, Batched], samples: Any) -> tuple[Any, Array]:
     return jax.vmap(parts[0])(samples), parts[1]._log_density(samples)

@@ -5,24 +5,26 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
-from jaxmc.core.arguments import Array, as_count, as_key, as_mesh, as_scalar, require_room
-from jaxmc.core.compiled import LONG_LOOP, compiled, whole_loops
+from jaxmc.core.arguments import as_count, as_key, as_mesh, as_scalar
 from jaxmc.core.derivatives import poison
-from jaxmc.core.fusion import stored
-from jaxmc.core.special.elementary import log_above
 from jaxmc.core.status import Status, first_fault, flag, report
-from jaxmc.diagnostics.tails import hides_rounding
-from jaxmc.diagnostics.weights import log_ratio
-from jaxmc.distributions.base import Native
+from jaxmc.distributions.base import Batched
 from jaxmc.distributions.target import as_target_and_proposal
 from jaxmc.estimators.reach import unreached
+from jaxmc.kernels.barriers import materialize
+from jaxmc.kernels.compiled import compiled
+from jaxmc.kernels.memory import require_room
+from jaxmc.kernels.sizes import LONG_LOOP, pad_to_vector_width
 from jaxmc.points.sharing import on_each_device, share_of
 from jaxmc.points.stream import Stream
 from jaxmc.rejection.draws import Draws
+from jaxmc.special.elementary import log_above
+from jaxmc.statistics.pareto import hides_rounding
+from jaxmc.statistics.weights import log_weights_at
 
 _MOST_DOUBT = 1e-3  # A log ratio further past the bound is a violation, even if rounding made it.
 _REACH = 50  # A log ratio further below the bound is never accepted.
@@ -68,31 +70,31 @@ class Trial(NamedTuple):
 
 
 def sure_log_ratio(
-    target: Native, proposal: Native, points: Any, most_doubt: float = _MOST_DOUBT
+    target: Batched, proposal: Batched, points: Any, most_doubt: float = _MOST_DOUBT
 ) -> tuple[Array, Array]:
     """log p/q, and the same less what rounding could have added, up to `most_doubt`."""
     below = proposal._log_density(points)
-    ratio = log_ratio(target, proposal, points, below).astype(proposal._dtype)
+    ratio = log_weights_at(target, proposal, points, below).astype(proposal._dtype)
     size = 1 + abs(ratio + below) + abs(below)
     doubt = jnp.minimum(8 * jnp.finfo(ratio.dtype).eps * size, most_doubt)
     return ratio, jnp.where(jnp.isinf(ratio), ratio, ratio - doubt).astype(ratio.dtype)
 
 
-def trial(stream: Stream, target: Native, proposal: Native, log_m: Array, size: int) -> Trial:
-    drawn = whole_loops(size) if size > LONG_LOOP else size
+def trial(stream: Stream, target: Batched, proposal: Batched, log_m: Array, size: int) -> Trial:
+    drawn = pad_to_vector_width(size) if size > LONG_LOOP else size
     points = proposal._draw_batch(stream.fold(0), drawn)
-    coins = stream.fold(1).tails((drawn,), log_m.dtype)
+    coins = stream.fold(1).signed_tails((drawn,), log_m.dtype)
 
     def test() -> tuple[Array, Array]:
         ratio, sure = sure_log_ratio(target, proposal, points)
         return log_above(coins) < ratio - log_m, jnp.where(jnp.isnan(sure), jnp.inf, sure)
 
-    accepted, sure = stored(test)
+    accepted, sure = materialize(test)
     return Trial(jax.tree.map(lambda leaf: leaf[:size], points), accepted[:size], sure.max())
 
 
 def verdict(
-    stream: Stream, target: Native, proposal: Native, log_m: Array, largest: Array, n: int
+    stream: Stream, target: Batched, proposal: Batched, log_m: Array, largest: Array, n: int
 ) -> Array:
     """The status, given the largest ratio among the proposals."""
     return first_fault(
@@ -107,7 +109,7 @@ def verdict(
 
 
 def as_draws(
-    found: Trial, rate: Array, log_m: Array, status: Array, target: Native, others: Any
+    found: Trial, rate: Array, log_m: Array, status: Array, target: Batched, others: Any
 ) -> Draws:
     valid = status == 0
     return Draws._unchecked(
@@ -124,7 +126,7 @@ def as_draws(
 
 @compiled("n", "mesh")
 def _mask(
-    key: Array, target: Native, proposal: Native, log_m: Array, n: int, mesh: Mesh | None
+    key: Array, target: Batched, proposal: Batched, log_m: Array, n: int, mesh: Mesh | None
 ) -> Draws:
     stream, fixed = Stream(key), lax.stop_gradient((target, proposal, log_m))
     own = functools.partial(trial, size=share_of("n", n, mesh))

@@ -4,18 +4,21 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
-from jaxmc.core.arguments import Array, as_count, as_key, as_mesh, as_scalar, require_room
-from jaxmc.core.compiled import batch_elements, compiled, lanes_in_turn, whole_loops
-from jaxmc.core.fusion import when
-from jaxmc.core.packing import positions, take
+from jaxmc.core.arguments import as_count, as_key, as_mesh, as_scalar
 from jaxmc.core.status import Status, first_fault, flag, report
-from jaxmc.distributions.base import Native
+from jaxmc.distributions.base import Batched
 from jaxmc.distributions.target import as_target_and_proposal
 from jaxmc.estimators.problem import Problem
+from jaxmc.kernels.barriers import compute_if_any
+from jaxmc.kernels.batching import lanes_in_turn
+from jaxmc.kernels.compiled import compiled
+from jaxmc.kernels.memory import require_room
+from jaxmc.kernels.packing import positions, take
+from jaxmc.kernels.sizes import batch_elements, pad_to_vector_width
 from jaxmc.points.sharing import on_each_device, share_of
 from jaxmc.points.stream import Stream
 from jaxmc.rejection import bound
@@ -67,7 +70,7 @@ def rejection_sample(
     )
     budget //= n // own
     fitting = batch_elements() // 2 // Problem(source, None, density).width
-    size = min(whole_loops(max(min(max(2 * own, 1024), fitting), 1)), budget)
+    size = min(pad_to_vector_width(max(min(max(2 * own, 1024), fitting), 1)), budget)
     given = None if log_m is None else as_scalar("log_m", log_m, source._dtype)
     sizes = _Sizes(own, size, min(budget // size, 2**31 - 1), max(8 * fitting, 1024))
     draws = _sample(key, density, source, given, sizes, mesh)
@@ -97,13 +100,13 @@ class _Sizes(NamedTuple):
 @compiled("sizes", "mesh")
 def _sample(
     key: Array,
-    target: Native,
-    proposal: Native,
+    target: Batched,
+    proposal: Batched,
     log_m: Array | None,
     sizes: _Sizes,
     mesh: Mesh | None,
 ) -> Draws:
-    def fill(stream: Stream, target: Native, proposal: Native, log_m: Array | None) -> Any:
+    def fill(stream: Stream, target: Batched, proposal: Batched, log_m: Array | None) -> Any:
         kept, *rest = _fill(stream, target, proposal, log_m, sizes, mesh)
         return kept, jnp.ones(sizes.n, bool), *rest
 
@@ -117,8 +120,8 @@ def _sample(
 
 def _fill(
     stream: Stream,
-    target: Native,
-    proposal: Native,
+    target: Batched,
+    proposal: Batched,
     given: Array | None,
     sizes: _Sizes,
     mesh: Mesh | None,
@@ -153,7 +156,7 @@ def _fill(
             index, count = positions(accepted)
             return jax.tree.map(lambda leaf: take(leaf, index), points), count
 
-        packed, count = when(jnp.any(accepted), pack)
+        packed, count = compute_if_any(jnp.any(accepted), pack)
         kept = jax.tree.map(
             lambda old, new: lax.dynamic_update_slice_in_dim(old, new, state.filled, 0),
             state.kept,

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import jaxmc as mc
-from jaxmc.core.fixed_point import Fixed
-from jaxmc.core.packing import positions
 from jaxmc.core.printing import rounded
+from jaxmc.kernels.fixed_point import Fixed
+from jaxmc.kernels.packing import positions
 from tests.support import KEY, keys
 
 

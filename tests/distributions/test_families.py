@@ -5,7 +5,7 @@ import pytest
 from scipy import special, stats
 
 import jaxmc as mc
-from jaxmc.distributions.counts import BINOMIAL_SHIFT, POISSON_SHIFT
+from jaxmc.distributions.families.counts import BINOMIAL_SHIFT, POISSON_SHIFT
 from tests.support import KEY, LEAST_P, approx, assert_mean, chi2_p, ks_p
 
 N = 10**6

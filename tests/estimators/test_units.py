@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import jaxmc as mc
-from jaxmc.core.special.elementary import log
+from jaxmc.special.elementary import log
 from tests.support import KEY, approx, assert_near, keys
 
 N = 2048

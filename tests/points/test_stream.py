@@ -5,8 +5,8 @@ import pytest
 from scipy import stats
 
 import jaxmc as mc
-from jaxmc.points import tails
-from jaxmc.points.philox import philox
+from jaxmc.kernels.philox import philox
+from jaxmc.points.signed import from_words, to_unit
 from jaxmc.points.stream import Stream
 from tests.support import KEY, LEAST_P, keys, ks_p
 
@@ -40,8 +40,8 @@ def test_extreme_words_give_finite_draws_far_in_both_tails(dtype):
     words = jnp.array(
         np.array([0, 2**bits - 1, 2 ** (bits - 1), 2 ** (bits - 1) - 1], f"uint{bits}")
     )
-    signed = tails.from_words(words)
-    assert np.all((tails.to_unit(signed) > 0) & (tails.to_unit(signed) < 1))
+    signed = from_words(words)
+    assert np.all((to_unit(signed) > 0) & (to_unit(signed) < 1))
     exponential, normal = (d._quantile(signed) for d in (mc.Exponential(1), mc.Normal(0, 1)))
     assert np.isfinite([exponential, normal]).all()
     assert 0 < exponential[0] < 2.0**-32 and exponential[1] > 22

@@ -8,12 +8,11 @@ to the anchor, in which poles, heavy tails and unknown scales are all smooth.
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
-from jaxmc.core.arguments import Array
-from jaxmc.core.packing import take
-from jaxmc.core.special.elementary import by_width
 from jaxmc.distributions.resample import owners
+from jaxmc.kernels.packing import take
+from jaxmc.special.elementary import by_precision
 
 SLIVER_PROBE = 16.0
 """A sliver's power law is measured out to this many times its width."""
@@ -74,11 +73,11 @@ def halves_of(low: Array, high: Array, breakpoints: Array) -> Halves:
     finite, direction = jnp.isfinite(anchor), jnp.array([1, -1], low.dtype)
     anchor = jnp.where(finite, anchor, 0)
     unbounded = ~finite[:, ::-1]
-    far = anchor + direction * by_width(low, 1e35, 1e300)
+    far = anchor + direction * by_precision(low, 1e35, 1e300)
     end = jnp.where(unbounded, far, (anchor / 2).sum(axis=1, keepdims=True))
     fixed = lax.stop_gradient(anchor)
     nearest = jnp.maximum(
-        abs(jnp.nextafter(fixed, direction * jnp.inf) - fixed), by_width(low, 1e-35, 1e-300)
+        abs(jnp.nextafter(fixed, direction * jnp.inf) - fixed), by_precision(low, 1e-35, 1e-300)
     )
     live = finite & (knots[1:] > knots[:-1])[:, None] & (abs(end - anchor) > SLIVER_PROBE * nearest)
     return Halves(*(part.ravel() for part in (anchor, end, nearest, unbounded, live)))

@@ -6,15 +6,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
-from jaxmc.core.arguments import Array
-from jaxmc.core.fusion import stored
-from jaxmc.core.packing import take
-from jaxmc.core.special.elementary import log, polynomial
 from jaxmc.distributions.tables.cells import Cells, Halves, children, geometry_of
 from jaxmc.distributions.tables.measures import Measure
-from jaxmc.distributions.tables.refine import Mesh
+from jaxmc.distributions.tables.refine import Partition
+from jaxmc.kernels.barriers import materialize
+from jaxmc.kernels.packing import take
+from jaxmc.special.elementary import log, polynomial
 
 _STEEPER = 64  # An atom holds this many times what the slope beside it accounts for.
 _GROUPS = 128  # Of probes. Each lies in one cell, and shares its lookups.
@@ -49,19 +48,21 @@ def has_valley(cells: Cells, mass: Array, least_tail: float) -> Array:
     return jnp.any((dip | apart) & (tail > least_tail) & cells.used)
 
 
-def find_spike(measure: Measure, mesh: Mesh, halves: Halves, probes: int) -> Array:
+def find_spike(measure: Measure, partition: Partition, halves: Halves, probes: int) -> Array:
     """A point at which the density is far from the table's, or NaN.
 
     The scan's probes are spread over every scale. These are spread evenly over the mass.
     """
-    cells, (mass, coefficients, _, _) = mesh.cells, mesh.inverse
+    cells, (mass, coefficients, _, _) = partition.cells, partition.inverse
     share = mass / mass.sum()
     # A lighter cell may hold a jump, and meet the tolerance all the same.
-    probed = ~cells.atom & (share > 100 * mesh.u_error)
+    probed = ~cells.atom & (share > 100 * partition.u_error)
     counts = jnp.where(probed, jnp.round(share * _GROUPS), 0).astype(jnp.int32)
     cell, place, count, used = children(counts, cells.half, _GROUPS + _GROUPS // 4)
     parts = (geometry_of(cells, halves), coefficients, mass)
-    geometry, own, own_mass = stored(lambda: jax.tree.map(lambda part: take(part, cell), parts))
+    geometry, own, own_mass = materialize(
+        lambda: jax.tree.map(lambda part: take(part, cell), parts)
+    )
     each = probes // _GROUPS
     offsets = ((np.arange(each) + 0.5) / each).astype(mass.dtype)[:, None]
 
@@ -70,10 +71,10 @@ def find_spike(measure: Measure, mesh: Mesh, halves: Halves, probes: int) -> Arr
         x = geometry.at(tau * polynomial(own, tau))
         slope = polynomial([(k + 1) * c for k, c in enumerate(own)], tau) * geometry.span
         stretch = log(abs(x - geometry.anchor) * slope / own_mass)
-        suspect = abs(measure(x) + stretch - mesh.log_unit) > math.log(_MISMATCH)
+        suspect = abs(measure(x) + stretch - partition.log_unit) > math.log(_MISMATCH)
         return jnp.where(used & suspect, x, -jnp.inf)
 
-    found = stored(suspects).max()
+    found = materialize(suspects).max()
     return jnp.where(found > -jnp.inf, found, jnp.nan)
 
 

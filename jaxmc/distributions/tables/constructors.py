@@ -6,15 +6,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxmc.core.arguments import Array, as_count, as_floats, as_scalar, float_dtype, one_of
-from jaxmc.core.compiled import compiled, is_direct, is_traced, lanes_in_turn
-from jaxmc.core.jumps import analyse
-from jaxmc.core.program import implied_dtype
-from jaxmc.core.special.elementary import by_width
+from jaxmc.core.arguments import as_count, as_floats, as_scalar, float_dtype, one_of
 from jaxmc.core.status import Status, first_fault, flag, report, union
+from jaxmc.core.transforms import is_direct, is_traced
 from jaxmc.distributions.tables.cells import halves_of
 from jaxmc.distributions.tables.checks import atoms_of, find_spike, has_valley
 from jaxmc.distributions.tables.measures import CdfMeasure, DensityMeasure, Measure
@@ -22,6 +19,11 @@ from jaxmc.distributions.tables.refine import build
 from jaxmc.distributions.tables.table import Table
 from jaxmc.distributions.target import scalar_program
 from jaxmc.distributions.univariate import Univariate
+from jaxmc.kernels.batching import lanes_in_turn
+from jaxmc.kernels.compiled import compiled
+from jaxmc.special.elementary import by_precision
+from jaxmc.tracing.jumps import analyse
+from jaxmc.tracing.program import implied_dtype
 
 _CELLS_PER_KNOT = 128
 # For spikes. Beside the overhead of a direct call, more cost little.
@@ -153,11 +155,11 @@ def restricted_table(dist: Univariate, low: Array, high: Array, checked: bool = 
 
 
 def _default_tolerance(like: Array) -> float:
-    return by_width(like, 1e-6, 1e-10)
+    return by_precision(like, 1e-6, 1e-10)
 
 
 def _default_size(knots: Array) -> int:
-    return by_width(knots, 512, 1024) + _CELLS_PER_KNOT * len(knots)
+    return by_precision(knots, 512, 1024) + _CELLS_PER_KNOT * len(knots)
 
 
 def _fitting(
@@ -218,20 +220,22 @@ def _build(
 
     def freeze(measure: Measure, low: Array, high: Array, knots: Array, limits: Any) -> Any:
         halves = halves_of(low, high, knots)
-        mesh = build(measure, halves, limits[0], limits[1], size)
+        partition = build(measure, halves, limits[0], limits[1], size)
         # The differences of a CDF miss no mass.
-        spike = find_spike(measure, mesh, halves, probes) if measure.is_density else jnp.nan
+        spike = find_spike(measure, partition, halves, probes) if measure.is_density else jnp.nan
         status = first_fault(
             flag(~(low < high) | jnp.isnan(knots).any(), Status.INVALID_PARAMETER),
-            mesh.status,
+            partition.status,
             flag(jnp.isfinite(spike), Status.TABLE_INACCURATE),
         )
-        mass = mesh.inverse.mass
-        atoms = atoms_of(measure, mesh.cells, mass) if stepped else None
+        mass = partition.inverse.mass
+        atoms = atoms_of(measure, partition.cells, mass) if stepped else None
         has_atoms = atoms is not None and atoms.any()
-        valley = has_valley(mesh.cells, mass / mass.sum(), 1e-12 if measure.is_density else 1e-5)
+        valley = has_valley(
+            partition.cells, mass / mass.sum(), 1e-12 if measure.is_density else 1e-5
+        )
         facts = jnp.array([has_atoms, has_atoms | valley, spike], low.dtype)
-        return Table.of(mesh, status)._replace(_atoms=atoms), facts
+        return Table.of(partition, status)._replace(_atoms=atoms), facts
 
     given = lax.stop_gradient((measure, low, high, breakpoints, limits))
     table, facts = lanes_in_turn(freeze, 32 * size)(*given)

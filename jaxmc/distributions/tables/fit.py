@@ -5,13 +5,12 @@ import math
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
-from jaxmc.core.arguments import Array
-from jaxmc.core.fusion import stored
-from jaxmc.core.special.elementary import by_width, polynomial
-from jaxmc.core.sums import over_rows
 from jaxmc.distributions.tables.measures import Masses
+from jaxmc.kernels.barriers import materialize
+from jaxmc.kernels.sums import over_rows
+from jaxmc.special.elementary import by_precision, polynomial
 
 
 class Inverse(NamedTuple):
@@ -26,15 +25,15 @@ class Inverse(NamedTuple):
 def fit(masses: Masses, curved: Array | None = None) -> Inverse:
     """The inverse in each cell. Pass `curved` to repeat an earlier fit's choices."""
     total = masses.cumulative[-1]
-    filled = total > by_width(total, 1e-30, 1e-250)
+    filled = total > by_precision(total, 1e-30, 1e-250)
     # Dividing by a constant first keeps the derivatives of tiny cells in range.
     scaled = masses.cumulative / lax.stop_gradient(jnp.where(filled, total, 1))
     t = jnp.broadcast_to(masses.t, scaled.shape)
-    shares = stored(lambda: jnp.where(filled, scaled / jnp.where(filled, scaled[-1], 1), t))
+    shares = materialize(lambda: jnp.where(filled, scaled / jnp.where(filled, scaled[-1], 1), t))
     if curved is not None:
         even = jnp.linspace(0, 1, len(t), dtype=t.dtype)[:, None]
         shares, t = jnp.where(curved, shares, even), jnp.where(curved, t, even)
-    bend = stored(lambda: _through(list(shares[::2]), list(t[::2] - shares[::2])))
+    bend = materialize(lambda: _through(list(shares[::2]), list(t[::2] - shares[::2])))
 
     coefficients = [1 + bend[0], *bend[1:]]
 
@@ -43,13 +42,13 @@ def fit(masses: Masses, curved: Array | None = None) -> Inverse:
         misses = abs(shares[tests] * polynomial(coefficients, shares[tests]) - t[tests])
         return misses * jnp.maximum(masses.density[tests], total), abs(shares - t) * total
 
-    curve_error, line_error = (1.25 * over_rows(jnp.maximum, rows) for rows in stored(errors))
+    curve_error, line_error = (1.25 * over_rows(jnp.maximum, rows) for rows in materialize(errors))
     kept = (
-        stored(lambda: (curve_error < line_error) & _rises(coefficients))
+        materialize(lambda: (curve_error < line_error) & _rises(coefficients))
         if curved is None
         else curved
     )
-    chosen = stored(lambda: [jnp.where(kept, c, k == 0) for k, c in enumerate(coefficients)])
+    chosen = materialize(lambda: [jnp.where(kept, c, k == 0) for k, c in enumerate(coefficients)])
     error = jnp.where(filled, jnp.where(kept, curve_error, line_error), 0)
     return Inverse(jnp.where(filled, total, 0), chosen, kept & filled, error)
 

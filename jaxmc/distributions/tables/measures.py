@@ -6,18 +6,17 @@ from typing import Any, ClassVar, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 from numpy.polynomial import legendre
 
-from jaxmc.core.arguments import Array
-from jaxmc.core.fusion import stored
-from jaxmc.core.jumps import smooth
+from jaxmc.core.marks import smooth
 from jaxmc.core.node import Node
-from jaxmc.core.packing import take
-from jaxmc.core.program import Program
-from jaxmc.core.special.elementary import by_width, log, log1pmx_series
-from jaxmc.core.sums import over_rows
 from jaxmc.distributions.tables.cells import Cells, Geometry, Halves, geometry_of, motion_of
+from jaxmc.kernels.barriers import materialize
+from jaxmc.kernels.packing import take
+from jaxmc.kernels.sums import over_rows
+from jaxmc.special.elementary import by_precision, log, log1pmx_series
+from jaxmc.tracing.program import Program
 
 
 class Masses(NamedTuple):
@@ -29,7 +28,7 @@ class Masses(NamedTuple):
     density: Array  # Its slope in t.
 
 
-class Doubts(NamedTuple):
+class CellErrors(NamedTuple):
     """Per cell, what may be wrong with its mass."""
 
     error: Array
@@ -56,7 +55,7 @@ def _rule(count: int) -> tuple[np.ndarray, np.ndarray]:
 
 def degree_for(like: Array) -> int:
     """The degree of the inverse in a cell. Between its nodes lie as many more, to test it."""
-    return by_width(like, 4, 6)
+    return by_precision(like, 4, 6)
 
 
 def _nodes_and_matrix(like: Array) -> tuple[np.ndarray, np.ndarray]:
@@ -76,7 +75,7 @@ class Measure(Node):
     def log_density(self, x: Array) -> Array:
         raise NotImplementedError
 
-    def survey(self, cells: Cells, halves: Halves) -> tuple[Masses, Doubts]:
+    def survey(self, cells: Cells, halves: Halves) -> tuple[Masses, CellErrors]:
         """Masses and their errors, for building the table."""
         raise NotImplementedError
 
@@ -97,22 +96,22 @@ class DensityMeasure(Measure):
     def log_density(self, x: Array) -> Array:
         return self(x)
 
-    def survey(self, cells: Cells, halves: Halves) -> tuple[Masses, Doubts]:
+    def survey(self, cells: Cells, halves: Halves) -> tuple[Masses, CellErrors]:
         geometry, (t, _) = (
-            stored(lambda: geometry_of(cells, halves)),
+            materialize(lambda: geometry_of(cells, halves)),
             _nodes_and_matrix(cells.inner),
         )
         # A node beyond each edge shows whether the edge itself is a peak.
         extended = np.concatenate([-t[1:2], t, 1 + t[1:2]])
-        x = stored(lambda: _nodes(cells, geometry, extended))
-        raw = stored(lambda: self(x))
-        logs = stored(lambda: _log_heights(raw, x, geometry, extended, cells.used))
-        peak = stored(lambda: over_rows(jnp.maximum, logs[1:-1]))
+        x = materialize(lambda: _nodes(cells, geometry, extended))
+        raw = materialize(lambda: self(x))
+        logs = materialize(lambda: _log_heights(raw, x, geometry, extended, cells.used))
+        peak = materialize(lambda: over_rows(jnp.maximum, logs[1:-1]))
         log_unit = jnp.max(peak)
         log_unit = jnp.where(log_unit > -jnp.inf, log_unit, 0)
         masses, coefficients = _integrate(logs[1:-1], x[1:-1], cells, geometry, log_unit)
 
-        def doubts() -> Doubts:
+        def errors() -> CellErrors:
             heights, total = masses.density / geometry.span, masses.cumulative[-1]
             # Past the last point evaluated, at an anchor or towards infinity, lies a power law.
             slope, check = (
@@ -129,7 +128,7 @@ class DensityMeasure(Measure):
             mismatch = jnp.nan_to_num(abs(check / slope - 1), nan=1.0).clip(max=1)
             error = jnp.where(cells.sliver, total * mismatch, error + beyond)
             hidden = jnp.exp(jnp.minimum(_hidden_height(logs) - log_unit, 40)) * geometry.span
-            return Doubts(
+            return CellErrors(
                 error=error,
                 noise=jnp.zeros_like(error),
                 hidden=jnp.where(cells.sliver | (x[2] == x[1]), 0, hidden),
@@ -137,13 +136,13 @@ class DensityMeasure(Measure):
                 divergent=jnp.where(decay <= 1e-3, edge, 0),
             )
 
-        return masses, stored(doubts)
+        return masses, materialize(errors)
 
     def follow(self, cells: Cells, halves: Halves, log_unit: Array, safe: Array) -> Masses:
         geometry, (t, _) = geometry_of(cells, halves), _nodes_and_matrix(cells.inner)
         x = _nodes(cells, geometry, t)
         fixed = _log_heights(lax.stop_gradient(self)(x), x, geometry, t, cells.used)
-        usable = fixed - log_unit > by_width(x, -60, -200)
+        usable = fixed - log_unit > by_precision(x, -60, -200)
         raw = jnp.where(usable, self._moved(x, usable, cells, halves, safe), -jnp.inf)
         logs = _log_heights(raw, x, geometry, t, cells.used) + jnp.log1p(
             motion_of(cells, halves)[1]
@@ -159,13 +158,13 @@ class CdfMeasure(Measure):
     def log_density(self, x: Array) -> Array:
         return log_positive(jax.jvp(self, (x,), (jnp.ones_like(x),))[1])
 
-    def survey(self, cells: Cells, halves: Halves) -> tuple[Masses, Doubts]:
+    def survey(self, cells: Cells, halves: Halves) -> tuple[Masses, CellErrors]:
         x, t = self._places(cells, halves)
         values = self(x)
         masses, eps = self._differences(values, t, cells), jnp.finfo(x.dtype).eps
         zeros, level = jnp.zeros_like(cells.inner), jnp.nan_to_num(abs(values)).max(axis=0)
         falls = (jnp.diff(values, axis=0) * -cells.direction).max(axis=0)
-        return masses, Doubts(
+        return masses, CellErrors(
             error=zeros,
             noise=2 * eps * level + jnp.where(level > 0, eps, 0),
             hidden=zeros,
@@ -230,7 +229,7 @@ def _integrate(
 ) -> tuple[Masses, Array]:
     t, matrix = _nodes_and_matrix(x)
     slope = _slope(logs, x, geometry)
-    slope = stored(lambda: jnp.where(jnp.isnan(slope), 0, slope))
+    slope = materialize(lambda: jnp.where(jnp.isnan(slope), 0, slope))
 
     def corrected() -> Array:
         # A node is rounded to the nearest float, which matters beside a pole and in a narrow peak.
@@ -239,7 +238,7 @@ def _integrate(
         shift = jnp.clip(slope * (missed + log1pmx_series(missed)), -1, 1)
         return jnp.exp(logs - log_unit + shift)
 
-    heights = stored(corrected)
+    heights = materialize(corrected)
     sums = jnp.matmul(matrix, heights, precision="highest")
     sliver = heights[0] / jnp.where(slope > 1e-3, slope, 1)
     cumulative = jnp.where(cells.sliver, sliver * t, sums[:-2] * geometry.span)
@@ -256,4 +255,4 @@ def _hidden_height(logs: Array) -> Array:
         sharp = (here >= left) & (here >= right) & (here > -jnp.inf) & (drop > 4)
         return jnp.where(sharp, here + 3 * drop, -jnp.inf)
 
-    return over_rows(jnp.maximum, stored(bounds))
+    return over_rows(jnp.maximum, materialize(bounds))

@@ -3,23 +3,22 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
-from jaxmc.core.arguments import Array
-from jaxmc.core.fusion import stored, when
-from jaxmc.core.packing import take
-from jaxmc.core.special.elementary import log
 from jaxmc.core.status import Status, first_fault, flag
 from jaxmc.distributions.tables.cells import Cells, Halves, scan, split
 from jaxmc.distributions.tables.fit import Inverse, fit
-from jaxmc.distributions.tables.measures import Doubts, Measure, degree_for
+from jaxmc.distributions.tables.measures import CellErrors, Measure, degree_for
+from jaxmc.kernels.barriers import compute_if_any, materialize
+from jaxmc.kernels.packing import take
+from jaxmc.special.elementary import log
 
 _MOST_ROUNDS = 100
 _MOST_PARTS = 12
 _TAIL_ACCURACY = 1e-3  # Relative, in tails down to 1e-4 of the tolerance.
 
 
-class Mesh(NamedTuple):
+class Partition(NamedTuple):
     cells: Cells
     inverse: Inverse
     log_unit: Array
@@ -28,16 +27,18 @@ class Mesh(NamedTuple):
 
 
 class _Round(NamedTuple):
-    mesh: Mesh
+    partition: Partition
     parts: Array
     log_dropped: Array
     number: Array
     finished: Array
 
 
-def build(measure: Measure, halves: Halves, tolerance: Array, accepted: Array, size: int) -> Mesh:
+def build(
+    measure: Measure, halves: Halves, tolerance: Array, accepted: Array, size: int
+) -> Partition:
     """Aim for a u-error of `tolerance`, and flag one above `accepted`."""
-    cells = stored(lambda: scan(halves, size))
+    cells = materialize(lambda: scan(halves, size))
     zero = jnp.zeros((), tolerance.dtype)
     blank = Inverse(
         jnp.zeros_like(cells.inner),
@@ -45,43 +46,43 @@ def build(measure: Measure, halves: Halves, tolerance: Array, accepted: Array, s
         jnp.zeros_like(cells.used),
         jnp.zeros_like(cells.inner),
     )
-    start = Mesh(cells, blank, zero, zero, jnp.int32(0))
+    start = Partition(cells, blank, zero, zero, jnp.int32(0))
 
     def advance(last: _Round) -> _Round:
-        cells = stored(lambda: split(last.mesh.cells, halves, last.parts))
+        cells = materialize(lambda: split(last.partition.cells, halves, last.parts))
         return _judge(measure, halves, tolerance, accepted, cells, last)
 
     first = _Round(
         start, cells.used.astype(jnp.int32), zero - jnp.inf, jnp.int32(0), jnp.bool_(False)
     )
-    return lax.while_loop(lambda state: ~state.finished, advance, first).mesh
+    return lax.while_loop(lambda state: ~state.finished, advance, first).partition
 
 
 def _judge(
     measure: Measure, halves: Halves, tolerance: Array, accepted: Array, cells: Cells, last: _Round
 ) -> _Round:
-    masses, doubts = measure.survey(cells, halves)
+    masses, errors = measure.survey(cells, halves)
     inverse = fit(masses)
     eps, size = jnp.finfo(tolerance.dtype).eps, len(cells.used)
     below, above = jnp.cumsum(inverse.mass), lax.cumsum(inverse.mass, reverse=True)
     total = below[-1]
-    point = stored(lambda: cells.atom)
+    point = materialize(lambda: cells.atom)
     misfit = jnp.where(point, 0, inverse.error)
-    excess = jnp.maximum(misfit - doubts.noise, 0)
+    excess = jnp.maximum(misfit - errors.noise, 0)
     tail = jnp.minimum(below, above)
     allowed = jnp.clip(_TAIL_ACCURACY * tail, 1e-7 * tolerance * total, tolerance * total)
-    allowed, needed = stored(lambda: (allowed, jnp.maximum(4 * excess, 8 * doubts.error)))
-    unsure = doubts.hidden > 1e-2 * allowed
+    allowed, needed = materialize(lambda: (allowed, jnp.maximum(4 * excess, 8 * errors.error)))
+    unsure = errors.hidden > 1e-2 * allowed
 
     # Until the highest peak is resolved, its cell may overstate the total many times over.
-    certain = jnp.maximum(inverse.mass - 4 * doubts.error, 0).sum() / total
+    certain = jnp.maximum(inverse.mass - 4 * errors.error, 0).sum() / total
     negligible = 1e-3 * allowed * jnp.maximum(certain, 10 * eps)
-    content = inverse.mass + doubts.error
+    content = inverse.mass + errors.error
     kept = cells.used & ((content > negligible) | unsure)
     dropped = jnp.exp(last.log_dropped - masses.log_unit)
-    spread = jnp.sqrt(jnp.sum(stored(lambda: (doubts.error / total) ** 2)))
+    spread = jnp.sqrt(jnp.sum(materialize(lambda: (errors.error / total) ** 2)))
     u_error = (jnp.max(misfit) + dropped) / total + spread + 1.5 * eps
-    hidden = jnp.any(doubts.hidden > tolerance * total)
+    hidden = jnp.any(errors.hidden > tolerance * total)
     accurate = (u_error <= tolerance) & ~hidden
 
     order = len(inverse.coefficients) + 1
@@ -97,10 +98,10 @@ def _judge(
     parts = kept.astype(jnp.int32) + jnp.diff(granted, prepend=0)
 
     small = 1e-3 * tolerance * total
-    invalid = ~(total > 0) | (jnp.max(doubts.divergent) > small)
-    invalid |= when(
-        doubts.undefined.any(),
-        lambda: _undefined(doubts, cells, halves, inverse.mass, (below, above), small),
+    invalid = ~(total > 0) | (jnp.max(errors.divergent) > small)
+    invalid |= compute_if_any(
+        errors.undefined.any(),
+        lambda: _undefined(errors, cells, halves, inverse.mass, (below, above), small),
     )
     status = first_fault(
         flag(invalid, Status.INVALID_DENSITY),
@@ -109,12 +110,12 @@ def _judge(
     polished = accurate & ~jnp.any(kept & ~point & ((needed > 8 * allowed) | unsure))
     finished = invalid | polished | (granted[-1] == 0) | (last.number >= _MOST_ROUNDS)
     dropped += jnp.where(kept, 0, content).sum()
-    mesh = Mesh(cells, inverse, masses.log_unit, u_error, status)
-    return _Round(mesh, parts, jnp.log(dropped) + masses.log_unit, last.number + 1, finished)
+    partition = Partition(cells, inverse, masses.log_unit, u_error, status)
+    return _Round(partition, parts, jnp.log(dropped) + masses.log_unit, last.number + 1, finished)
 
 
 def _undefined(
-    doubts: Doubts,
+    errors: CellErrors,
     cells: Cells,
     halves: Halves,
     mass: Array,
@@ -129,9 +130,11 @@ def _undefined(
     padded = jnp.pad(mass, 1)
     beside_mass = padded[:-2] + mass + padded[2:] > small
     distance = abs(cells.inner - take(halves.anchor, cells.half))
-    own = stored(lambda: jnp.where(cells.half == jnp.arange(len(halves.live))[:, None], mass, 0))
+    own = materialize(
+        lambda: jnp.where(cells.half == jnp.arange(len(halves.live))[:, None], mass, 0)
+    )
     passed = (jnp.where(cells.half & 1, *sides) < small) & (
         take(own.sum(axis=1), cells.half) > small
     )
     excused = ~beside_mass & ((distance < 1e-9) | (distance > 1e9) | passed)
-    return jnp.any(stored(lambda: doubts.undefined & ~excused))
+    return jnp.any(materialize(lambda: errors.undefined & ~excused))

@@ -4,28 +4,28 @@ from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
-from jaxmc.core.arguments import Array, Shape
-from jaxmc.core.columns import by_columns
-from jaxmc.core.compiled import compiled
-from jaxmc.core.derivatives import moving_leaves, poison, tangent_of, with_rule
-from jaxmc.core.fusion import stored
-from jaxmc.core.jumps import analyse
-from jaxmc.core.packing import take
+from jaxmc.core.derivatives import moving_leaves, poison, tangent_of, with_jvp
 from jaxmc.core.printing import parameter_text
-from jaxmc.core.search import cell_of
-from jaxmc.core.special.elementary import by_width, polynomial
+from jaxmc.core.types import Shape
 from jaxmc.distributions.base import evaluate
-from jaxmc.distributions.elementary import on_support
+from jaxmc.distributions.families.elementary import on_support
 from jaxmc.distributions.leaps import Leaping
 from jaxmc.distributions.tables.cells import Cells, Halves, geometry_of, halves_of, motion_of
 from jaxmc.distributions.tables.checks import unnamed_jump_moves
 from jaxmc.distributions.tables.fit import fit
 from jaxmc.distributions.tables.measures import Measure, log_positive
-from jaxmc.distributions.tables.refine import Mesh
+from jaxmc.distributions.tables.refine import Partition
 from jaxmc.distributions.univariate import Univariate, just_below, signed_tail
+from jaxmc.kernels.barriers import materialize
+from jaxmc.kernels.compiled import compiled
+from jaxmc.kernels.packing import take
+from jaxmc.kernels.search import cell_of
 from jaxmc.points.stream import Stream
+from jaxmc.special.elementary import by_precision, polynomial
+from jaxmc.tracing.columns import by_columns
+from jaxmc.tracing.jumps import analyse
 
 _TAIL_ERROR = 4e-6  # The part of a tail's relative error that the next point's does not share.
 
@@ -41,11 +41,11 @@ class Lookup(NamedTuple):
 
 def lookup_of(mass: Array, coefficients: list[Array], log_unit: Array) -> Lookup:
     total = mass.sum()
-    share = stored(lambda: mass / total)
+    share = materialize(lambda: mass / total)
     below = jnp.concatenate([jnp.zeros(1, mass.dtype), jnp.cumsum(share)[:-1]])
     # Around the median both sides use one sum, so that they agree there.
     above = jnp.where(below < 0.75, 1 - below, lax.cumsum(share, reverse=True))
-    filled = share > by_width(mass, 1e-18, 1e-100)
+    filled = share > by_precision(mass, 1e-18, 1e-100)
     unit = lax.stop_gradient(jnp.where(filled, share, 1))
     inverse = jnp.where(filled, 1 / unit / jnp.where(filled, share / unit, 1), 0)
     return Lookup(
@@ -60,7 +60,7 @@ class Table(Leaping):
     _requirement = "low < high, and breakpoints that are not NaN"
     _jumps_inside = True
     _has_poles = True
-    _crowding = 1
+    _batch_divisor = 1
 
     low: Array
     high: Array
@@ -78,13 +78,15 @@ class Table(Leaping):
     _may_leap: bool = True
 
     @classmethod
-    def of(cls, mesh: Mesh, status: Array) -> "Table":
-        frozen = lookup_of(mesh.inverse.mass, mesh.inverse.coefficients, mesh.log_unit)
+    def of(cls, partition: Partition, status: Array) -> "Table":
+        frozen = lookup_of(
+            partition.inverse.mass, partition.inverse.coefficients, partition.log_unit
+        )
         return cls._unchecked(
-            u_error=mesh.u_error,
+            u_error=partition.u_error,
             status=status,
-            _cells=mesh.cells,
-            _curved=mesh.inverse.curved,
+            _cells=partition.cells,
+            _curved=partition.inverse.curved,
             _frozen=frozen,
         )
 
@@ -109,7 +111,7 @@ class Table(Leaping):
         return self._label
 
     @property
-    def _shape(self) -> Shape:
+    def _point_shape(self) -> Shape:
         return ()
 
     @property
@@ -129,7 +131,7 @@ class Table(Leaping):
     def _halves(self) -> Halves:
         return halves_of(self.low, self.high, self.breakpoints)
 
-    def _pathless(self, asserted: bool) -> Self:
+    def _needs_score_gradient(self, asserted: bool) -> Self:
         return self._with_cuts_scored(jax.tree.map(lambda _: False, self))
 
     @property
@@ -209,10 +211,10 @@ class Table(Leaping):
         return inner, outer, distance + distance * stretch, jnp.where(atom, 0, span)
 
     def _quantile(self, tail: Array) -> Array:
-        lookup, (inner, outer, distance, span) = self._lookup(), stored(self._edges)
-        powers = stored(lambda: [c * span for c in lookup.coefficients])
+        lookup, (inner, outer, distance, span) = self._lookup(), materialize(self._edges)
+        powers = materialize(lambda: [c * span for c in lookup.coefficients])
         entry = cell_of(lookup.starts, tail)
-        return _locate_stored(
+        return _locate_materialized(
             tail, entry, lookup._replace(coefficients=powers), inner, outer, distance
         )
 
@@ -257,9 +259,9 @@ def _locate(
     return jnp.where(jnp.where(reach < 0, x < stop, x > stop), stop, x)
 
 
-# A derivative through `stored` would write out every intermediate array.
-_locate_stored = with_rule(
-    lambda *args: stored(lambda: _locate(*args)),
+# A derivative through `materialize` would write out every intermediate array.
+_locate_materialized = with_jvp(
+    lambda *args: materialize(lambda: _locate(*args)),
     lambda _, args, tangents: tangent_of(lambda args: _locate(*args), args, tangents),
 )
 
@@ -272,7 +274,7 @@ def _solve(coefficients: list[Array], t: Array) -> Array:
         share -= (share * polynomial(coefficients, share) - t) / polynomial(slopes, share)
         return jnp.where(share < 0, 0, jnp.where(share > 1, 1, share))
 
-    return lax.fori_loop(0, by_width(t, 4, 6), newton, t)
+    return lax.fori_loop(0, by_precision(t, 4, 6), newton, t)
 
 
 def _refit(table: Table) -> Lookup:
@@ -313,4 +315,4 @@ def _motion(_: Lookup, primals: tuple[Table], tangents: tuple[Table]) -> Lookup:
 
 
 _refit_compiled = compiled()(_refit)
-_live = with_rule(lambda table: table._frozen, _motion)
+_live = with_jvp(lambda table: table._frozen, _motion)

@@ -1,1 +1,0 @@
-"""Whether weights and terms can be trusted."""

@@ -1,0 +1,1 @@
+"""Everything that knows a backend: barriers, loop shapes, sums, packing, Philox's layout."""

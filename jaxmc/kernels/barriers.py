@@ -1,0 +1,52 @@
+"""Steering XLA's fusion on the CPU, where it decides most of the speed."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+T = TypeVar("T")
+
+
+def compute_if_any(needed: Any, fn: Callable[[], T]) -> T:
+    """`fn()` if `needed`, under `vmap` in any lane; else zeros of its shape without the work."""
+    return fn() if needed is True else _or_zeros(_in_any_lane(needed), fn)
+
+
+def materialize(fn: Callable[[], T]) -> T:
+    """`fn()`, which the CPU computes in a loop of its own and writes to memory.
+
+    XLA's CPU code loses its vector instructions, or recomputes shared work, when a long
+    elementwise chain is fused into a reshape, a gather or a sum. It does not fuse across a
+    conditional. Other backends see a constant condition and drop it.
+    """
+    return _or_zeros(opaque(jnp.bool_(True)), fn)
+
+
+def opaque(constant: jax.Array) -> jax.Array:
+    """A constant whose value only the CPU's compiler does not know."""
+    return lax.platform_dependent(constant, cpu=lax.optimization_barrier, default=lambda x: x)
+
+
+def _or_zeros(condition: jax.Array, fn: Callable[[], T]) -> T:
+    traced_once = jax.jit(lambda: fn())
+    zeros = functools.partial(jax.tree.map, jnp.zeros_like, jax.eval_shape(traced_once))
+    return lax.cond(condition, traced_once, zeros)
+
+
+@jax.custom_batching.custom_vmap
+def _in_any_lane(condition: jax.Array) -> jax.Array:
+    """With a condition for each lane, `vmap` would always run both branches."""
+    return condition
+
+
+_in_any_lane.def_vmap(lambda _, __, conditions: (_in_any_lane(conditions.any()), False))
+
+
+def divide(top: Any, bottom: Array) -> Array:
+    """top / bottom. Older XLA ends a CPU loop at a quotient that is used twice, but not at this."""
+    info = jnp.finfo(bottom.dtype)
+    return lax.reduce_precision(top / bottom, info.nexp, info.nmant)

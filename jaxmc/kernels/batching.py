@@ -1,0 +1,104 @@
+"""Long work in batches that stay in cache."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxmc.core.derivatives import tangent_of, with_jvp
+from jaxmc.core.transforms import standard_promotion
+from jaxmc.core.types import Shape
+from jaxmc.kernels.barriers import materialize, opaque
+from jaxmc.kernels.sizes import LONG_LOOP, batch_elements, pad_to_vector_width
+
+T = TypeVar("T")
+
+
+def lanes_at_once(lanes: int, lane_elements: int) -> int | None:
+    """The `batch_size` of a `lax.map` whose steps fill one batch."""
+    fitting = min(lanes, batch_elements() // lane_elements)
+    # A divisor leaves no remainder, which would be compiled a second time.
+    return next((size for size in range(fitting, 1, -1) if lanes % size == 0), None)
+
+
+def lanes_in_turn(fn: Callable[..., T], lane_elements: int) -> Callable[..., T]:
+    """`fn`, which under `vmap` runs only as many lanes at once as fill one batch.
+
+    The result cannot be differentiated.
+    """
+    mapped = jax.custom_batching.custom_vmap(fn)
+
+    @mapped.def_vmap
+    @standard_promotion
+    def in_turn(lanes: int, batched: Any, *args: Any) -> Any:
+        leaves, structure = jax.tree.flatten(args)
+        flags = jax.tree.leaves(batched)
+
+        def lane(varying: list[jax.Array]) -> T:
+            own = iter(varying)
+            mixed = [next(own) if flag else x for x, flag in zip(leaves, flags, strict=True)]
+            return fn(*jax.tree.unflatten(structure, mixed))
+
+        varying = [x for x, flag in zip(leaves, flags, strict=True) if flag]
+        out = lax.map(lane, varying, batch_size=lanes_at_once(lanes, lane_elements))
+        return out, jax.tree.map(lambda _: True, out)
+
+    return mapped
+
+
+def in_batches(n: int, width: int, make: Callable[[Any, Any, int], Any]) -> Any:
+    """n rows from `make(batch, start, size)`. The last batch overwrites part of the one before."""
+    batches = -(-n // max(1, batch_elements() // width))
+    if batches == 1 and (n < LONG_LOOP or n == pad_to_vector_width(n)):
+        return make(0, 0, n)
+    batches = max(batches, 2)
+    size = -(-n // batches)
+    size = pad_to_vector_width(size) if size > 64 else size
+    batch = jax.jit(lambda index, start: make(index, start, size))
+    again = jax.checkpoint(lambda *place: materialize(lambda: batch(*place)), prevent_cse=False)
+
+    def write(rows: Any, index: Array) -> Any:
+        start = jnp.minimum(index.astype(jnp.uint32) * size, jnp.uint32(n - size))
+        update = functools.partial(lax.dynamic_update_slice_in_dim, start_index=start, axis=0)
+        return jax.tree.map(update, rows, again(index, start)), None
+
+    one = jax.eval_shape(batch, jnp.int32(0), jnp.uint32(0))
+    empty = jax.tree.map(lambda leaf: lax.empty((n, *leaf.shape[1:]), leaf.dtype), one)
+    return lax.scan(write, empty, jnp.arange(batches, dtype=jnp.int32))[0]
+
+
+def in_long_rows(fn: Callable[[Any, Shape], T], parameters: Any, shape: Shape) -> T:
+    """`fn(parameters, shape)`: elementwise arrays, whose parameters broadcast against `shape[1:]`.
+
+    A row of ten numbers is too long to unroll and too short to vectorise, so several are joined.
+    """
+    count, length = shape[0], math.prod(shape[1:])
+    joined = next((rows for rows in (16, 8, 4) if count % (2 * rows) == 0), 0)
+    if not (joined and 4 < length < 64 and length % 16 and count * length >= LONG_LOOP):
+        return fn(parameters, shape)
+
+    def repeat(parameter: Any) -> Any:
+        row = jnp.broadcast_to(parameter, shape[1:]).ravel()
+        return jnp.tile(row, joined) if jnp.ndim(parameter) else parameter
+
+    repeated = materialize(lambda: jax.tree.map(repeat, parameters))
+    long = materialize(lambda: fn(repeated, (count // joined, joined * length)))
+    return jax.tree.map(lambda array: array.reshape(shape), long)
+
+
+def in_place(fn: Callable[[Any, Array], Array], parameters: Any, x: Array) -> Array:
+    """An elementwise `fn(parameters, x)` that overwrites x, since fresh memory is slow."""
+
+    def once(parameters: Any, x: Array) -> Array:
+        return jax.lax.fori_loop(
+            jnp.int32(0), opaque(jnp.int32(1)), lambda _, x: fn(parameters, x), x
+        )
+
+    def rule(_: Array, primals: Any, tangents: Any) -> Array:
+        return tangent_of(lambda both: fn(*both), primals, tangents)
+
+    return with_jvp(once, rule)(parameters, x)

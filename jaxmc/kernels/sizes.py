@@ -1,0 +1,42 @@
+"""How much is worked on at once."""
+
+import jax
+
+LONG_LOOP = 2**12
+"""About the length from which the CPU shares a loop among threads."""
+
+
+def batch_elements() -> int:
+    """How many numbers one array of a batch holds: about the cache, or enough to fill a GPU."""
+    return 2**20 if jax.default_backend() == "cpu" else 2**24
+
+
+def pad_to_vector_width(size: int) -> int:
+    """The next multiple of 8. A loop that two threads cannot halve loses its vector instructions.
+
+    The generator makes four numbers at each step, so an even size is not enough.
+    """
+    return size + -size % 8
+
+
+def even_size(terms: int, largest: int, overshoot: bool) -> int:
+    """A batch size that threads, lanes and rows all divide.
+
+    It divides the terms if a nearby one does, since then nothing is masked. If none does, equal
+    batches hold up to a thirty-second more than the terms with `overshoot`, and less without.
+    """
+    fewest = -(-terms // largest)
+    size = -(-terms // fewest) if overshoot else terms // fewest
+    counts = range(fewest, min(fewest + fewest // 2 + 1, fewest + 4096) + 1)
+    exact = (terms // count for count in counts if terms % count == 0)
+    if size < LONG_LOOP:
+        return next(exact, size)
+    step = floor_power_of_two(size // 32)
+    rounded = size + -size % step
+    if rounded > largest or not overshoot:
+        rounded = size - size % step
+    return next((size for size in exact if size % 200 == 0 or size % 256 == 0), rounded)
+
+
+def floor_power_of_two(limit: int) -> int:
+    return 1 << max(limit.bit_length() - 1, 0)

@@ -1,0 +1,43 @@
+"""A batch of terms as a table, with its draws along axis 1."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxmc.core.layout import flatten
+
+
+def to_rows(batch: Any, dtype: Any) -> Array:
+    """A batch of pytrees as a matrix with a row for each element and a column for each draw."""
+    leaves = [x.reshape(len(x), math.prod(x.shape[1:])).T for x in jax.tree.leaves(batch)]
+    return jnp.concatenate([leaf.astype(dtype) for leaf in leaves])
+
+
+def to_table(batch: Any, dtype: Any, wide: bool) -> Array:
+    """A batch with its draws along axis 1: rows, or if `wide`, (1, draws, outputs).
+
+    Many outputs fill the vector registers as they come, and are slow to transpose.
+    """
+    if wide:
+        return flatten(jax.tree.map(lambda leaf: leaf.astype(dtype), batch), 1)[None]
+    return to_rows(batch, dtype)
+
+
+def outputs_in(table: Array) -> int:
+    return table.size // table.shape[1]
+
+
+def pick_rows(table: Array, outputs: Any) -> Array:
+    return table[0][:, outputs].T if table.ndim == 3 else table[outputs]
+
+
+def per_draw(x: Any, table: Array) -> Any:
+    """A number for each draw, or one for all, shaped to broadcast against the table."""
+    return x[:, None] if table.ndim == 3 and jnp.ndim(x) else x
+
+
+def per_output(x: Array, table: Array) -> Array:
+    return x if table.ndim == 3 else x[:, None]

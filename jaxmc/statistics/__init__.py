@@ -1,0 +1,1 @@
+"""From terms to a value and its error: mergeable summaries, and diagnostics of their tails."""

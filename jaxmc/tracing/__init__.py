@@ -1,0 +1,1 @@
+"""Everything that reads a jaxpr: users' functions as pytrees, and where they may jump."""
