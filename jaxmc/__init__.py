@@ -6,7 +6,7 @@ from jaxmc.adaptive.vegas import adaptive_integrate, fit_vegas
 from jaxmc.core.estimate import Estimate
 from jaxmc.core.marks import continuous
 from jaxmc.core.status import MonteCarloError, MonteCarloWarning, Status
-from jaxmc.distributions.base import Distribution
+from jaxmc.distributions.distribution import Distribution
 from jaxmc.distributions.families.categorical import Categorical
 from jaxmc.distributions.families.counts import Binomial, Poisson
 from jaxmc.distributions.families.elementary import Exponential, Normal, Uniform
@@ -18,6 +18,7 @@ from jaxmc.distributions.quantile import from_quantile
 from jaxmc.distributions.resample import resample
 from jaxmc.distributions.tables.constructors import from_cdf, from_log_density
 from jaxmc.distributions.truncated import Truncated
+from jaxmc.distributions.univariate import Univariate
 from jaxmc.estimators.arrays import log_mean_exp, mean, weighted_mean
 from jaxmc.estimators.combine import combine
 from jaxmc.estimators.delta import delta
@@ -59,6 +60,7 @@ __all__ = [
     "StudentT",
     "Truncated",
     "Uniform",
+    "Univariate",
     "adaptive_integrate",
     "combine",
     "continuous",

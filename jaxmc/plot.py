@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -10,7 +11,7 @@ from jaxmc.core.arguments import as_floats
 from jaxmc.core.estimate import Estimate
 from jaxmc.core.layout import spec_of
 from jaxmc.distributions.target import as_target
-from jaxmc.estimators.arrays import running_means
+from jaxmc.estimators.given import running_means
 from jaxmc.rejection.draws import Draws
 from jaxmc.statistics.psis import psis
 
@@ -58,7 +59,7 @@ def convergence(
         if logs is not None and logs.shape != terms.shape:
             raise ValueError(f"log_weights must have shape {terms.shape}, not {logs.shape}.")
         n = np.unique(np.geomspace(min(10, len(terms)), len(terms), 120).round().astype(int))
-        runs = running_means(terms, logs, n)
+        runs = running_means(*jax.device_put((terms, logs, n)))
         value, (low, high), ok = np.asarray(runs.value), runs.interval(level), np.asarray(runs.ok)
     ax = _axes(ax, "draws", "estimate")
     (line,) = ax.plot(n, value, label="estimate")

@@ -6,23 +6,19 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmc.adaptive.tempering import (
-    defended,
-    floored,
-    logsumexp_rows,
-    matmul,
-    pick,
-    responsibilities,
-)
+from jaxmc.adaptive.fitting import Fitted
+from jaxmc.adaptive.tempering import defended, floored, responsibilities
 from jaxmc.core.arguments import as_tree
-from jaxmc.core.layout import flatten, unflatten
-from jaxmc.distributions.base import Batched, over_points
+from jaxmc.core.layout import flatten, over_points, unflatten
+from jaxmc.core.types import PyTree
+from jaxmc.distributions.batched import formula
+from jaxmc.distributions.mixing import choose_component, logsumexp_rows
 from jaxmc.kernels.barriers import materialize
 from jaxmc.kernels.packing import take
-from jaxmc.kernels.sums import along_rows
+from jaxmc.kernels.sums import along_rows, matmul
 from jaxmc.special import normal
 from jaxmc.special.elementary import log_above
-from jaxmc.special.inverse import student_log_peak
+from jaxmc.special.student import student_log_kernel, student_log_peak
 
 _DF = 4  # Even, so that the χ² variable is a sum of exponentials.
 _NEEDED = 0.7  # A component with this share of the density at its own draws has no stand-in.
@@ -40,18 +36,21 @@ class _Factors(NamedTuple):
         return matmul(materialize(lambda: rows - self.locs[:, None]), self.inverses.mT)
 
     def logs_at(self, squares: Array) -> Array:
-        power = (_DF + self.locs.shape[1]) / 2
-        return materialize(lambda: self.heights[:, None] - power * jnp.log1p(squares / _DF))
+        dim = self.locs.shape[1]
+        return materialize(
+            lambda: self.heights[:, None] + student_log_kernel(_DF, dim, squares / _DF)
+        )
 
     def component_logs(self, rows: Array) -> Array:
         z = self.whiten(rows)
         return self.logs_at((z * z).sum(axis=2))
 
     def log_density(self, rows: Array) -> Array:
-        return logsumexp_rows(self.component_logs(rows))
+        logs = self.component_logs(rows)
+        return materialize(lambda: logsumexp_rows(logs))
 
 
-class StudentMixture(Batched):
+class StudentMixture(Fitted):
     """Multivariate Student distributions with 4 degrees of freedom, over points of any layout.
 
     K fitted components share 1 − DEFENCE by `weights`, and a broad one has the rest. The target's
@@ -68,19 +67,8 @@ class StudentMixture(Batched):
         self.status = self.doubts = jnp.int32(0)
         self.low, self.high = (jnp.full_like(locs[0], end) for end in (-jnp.inf, jnp.inf))
 
-    @property
-    def ok(self) -> Array:
-        """Whether the fit succeeded, and its checks found no mass that it misses."""
-        return (self.status | self.doubts) == 0
-
     def __repr__(self) -> str:
         return f"fit_proposal({len(self.weights)} Student-t components in {self._dim} dimensions)"
-
-    def _status(self) -> Array:
-        return self.status
-
-    def _doubts(self) -> Array:
-        return self.doubts
 
     def _far_out(self, points: Any) -> Array:
         rows = flatten(points, 1)
@@ -116,18 +104,16 @@ class StudentMixture(Batched):
         broad = 3 * _lower_factor(jnp.hstack(list(columns)))
         return jnp.vstack([self.locs, centre]), jnp.concatenate([self.scale_trils, broad[None]])
 
-    def rows(self, tails: Array) -> Array:
+    def _transform(self, tails: Array) -> PyTree:
         (locs, trils), dim = self._with_broad(), self._dim
-        k = pick(defended(self.weights), tails[:, -1])
+        k = choose_component(defended(self.weights), tails[:, -1])
         half_chi = -sum(log_above(tails[:, dim + j]) for j in range(_DF // 2))
         z = materialize(
             lambda: normal.quantiles(tails)[:, :dim] * jnp.sqrt(_DF / 2 / half_chi)[:, None]
         )
         moved = matmul(z, trils.reshape(-1, dim).T).reshape(-1, dim)
-        return materialize(lambda: take(locs, k) + take(moved, jnp.arange(len(k)) * len(locs) + k))
-
-    def _transform(self, tails: Array) -> Any:
-        return unflatten(self.rows(tails), self._point)
+        rows = materialize(lambda: take(locs, k) + take(moved, jnp.arange(len(k)) * len(locs) + k))
+        return unflatten(rows, self._point)
 
     def factored(self) -> _Factors:
         locs, trils = self._with_broad()
@@ -139,7 +125,8 @@ class StudentMixture(Batched):
     def _log_density(self, points: Any) -> Array:
         return self.factored().log_density(flatten(points, 1))
 
-    def _log_prob(self, x: Any) -> Array:
+    @formula
+    def log_prob(self, x: Any) -> Array:
         return over_points(self._log_density, x, self._point)
 
     def _as_points(self, x: Any) -> Any:

@@ -12,11 +12,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxmc.adaptive.shifted import block_of, over_blocks
-from jaxmc.adaptive.tempering import matmul
 from jaxmc.core.derivatives import safe_denominator
 from jaxmc.core.node import select
 from jaxmc.kernels.batching import lanes_at_once
 from jaxmc.kernels.sizes import batch_elements
+from jaxmc.kernels.sums import matmul
 
 Margins = Callable[[Array], Array]
 """g at each row of standard normals."""
@@ -108,12 +108,12 @@ class _Descent(NamedTuple):
 
 def _linearise(margins: Margins, z: Array) -> _Iterate:
     values = margins(z + _DIFFERENCE * jnp.eye(len(z) + 1, len(z), -1, z.dtype))
-    falls = values[0] - values[1:]
-    unit = abs(falls).max()
-    length = jnp.linalg.norm(falls / unit)
+    drops = values[0] - values[1:]
+    unit = abs(drops).max()
+    length = jnp.linalg.norm(drops / unit)
     gap = values[0] / unit * (_DIFFERENCE / length)
     merit = jnp.linalg.norm(z) + 2 * jnp.maximum(gap, 0)
-    return _Iterate(z, falls / unit / length, unit * (length / _DIFFERENCE), gap, merit)
+    return _Iterate(z, drops / unit / length, unit * (length / _DIFFERENCE), gap, merit)
 
 
 def _step(now: _Descent, tried: _Iterate) -> _Descent:

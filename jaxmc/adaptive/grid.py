@@ -11,17 +11,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmc.adaptive.tempering import (
-    DEFENCE,
-    defended,
-    floored,
-    logsumexp_rows,
-    pick,
-    responsibilities,
-)
-from jaxmc.distributions.base import Batched, over_points
+from jaxmc.adaptive.fitting import Fitted
+from jaxmc.adaptive.tempering import DEFENCE, defended, floored, responsibilities
+from jaxmc.core.layout import over_points
+from jaxmc.distributions.batched import formula
 from jaxmc.distributions.box import Box
-from jaxmc.distributions.families.elementary import Uniform, strictly_between
+from jaxmc.distributions.line import strictly_between
+from jaxmc.distributions.mixing import choose_component, logsumexp_rows
 from jaxmc.kernels.barriers import materialize
 from jaxmc.kernels.packing import take
 from jaxmc.kernels.search import last_index
@@ -33,18 +29,19 @@ _PEAK_SHARE = 0.25  # Of the bins and of the weight, for a new peak.
 _PEAK_REACH = 3.5  # The widths to either side over which its bins lie.
 
 
-class Grid(Batched):
+class Grid(Fitted):
     """`edges` (axes, bins + 1) lie in the unit cube; `masses` is (components, axes, bins).
 
     A uniform component takes DEFENCE of the weight. With `flat` set, it takes all.
     """
 
+    requirement = "finite bounds with low < high"
     _jumps_inside = True
 
     def __init__(self, box: Box, edges: Array, masses: Array, weights: Array) -> None:
         self.box, self.edges, self.masses, self.weights = box, edges, masses, weights
         self.flat = jnp.bool_(False)
-        self.doubts = jnp.int32(0)
+        self.status = self.doubts = jnp.int32(0)
 
     def __repr__(self) -> str:
         components, axes, bins = self.masses.shape
@@ -62,15 +59,15 @@ class Grid(Batched):
     def _width(self) -> int:
         return 4 * len(self.edges)
 
-    def _valid(self) -> Array:
-        return self.box._valid() & self.box.has_volume & self.box.is_bounded
+    def valid(self) -> Array:
+        return self.box.has_volume & self.box.is_bounded
 
-    def _doubts(self) -> Array:
-        return self.doubts
+    def support(self) -> tuple[Array, Array]:
+        return self.box.low, self.box.high
 
     def _needs_score_gradient(self, asserted: bool) -> Self:
         return jax.tree.map(lambda _: True, self)._replace(
-            box=self.box._needs_score_gradient(asserted)
+            box=jax.tree.map(lambda _: False, self.box)
         )
 
     def _place(self, signed: Array) -> Array:
@@ -81,7 +78,10 @@ class Grid(Batched):
         axis = jnp.arange(axes, dtype=jnp.int32)
         u = materialize(lambda: to_unit(signed[:, :-1]))
         row = materialize(
-            lambda: (pick(defended(self.weights), signed[:, -1])[:, None] * axes + axis) * bins
+            lambda: (
+                (choose_component(defended(self.weights), signed[:, -1])[:, None] * axes + axis)
+                * bins
+            )
         ).ravel()
         u = u.ravel()
         cell = last_index(lambda index: take(starts, row + index) <= u, bins, u.shape)
@@ -104,7 +104,7 @@ class Grid(Batched):
 
     def cells_of(self, points: Array) -> Array:
         """For each axis and point, its bin, counted through all the axes: (axes, draws)."""
-        (_, axes, bins), (low, high) = self.masses.shape, self.box._bounds()
+        (_, axes, bins), (low, high) = self.masses.shape, self.support()
         unit = materialize(
             lambda: ((points - low) / (high - low)).reshape(-1, axes).T.ravel()
         ).reshape(axes, -1)
@@ -122,17 +122,18 @@ class Grid(Batched):
         return materialize(lambda: jnp.stack(sums))
 
     def log_unit_density(self, cells: Array) -> Array:
-        return jnp.logaddexp(logsumexp_rows(self.component_logs(cells)), jnp.log(DEFENCE))
+        logs = self.component_logs(cells)
+        return jnp.logaddexp(materialize(lambda: logsumexp_rows(logs)), jnp.log(DEFENCE))
 
     def _log_density(self, points: Array) -> Array:
         def adapted() -> Array:
             return self.log_unit_density(self.cells_of(points))
 
         inside = lax.cond(self.flat, lambda: jnp.zeros(len(points), self._dtype), adapted)
-        even = Uniform._unchecked(low=self.box.low, high=self.box.high)
-        return inside + even._log_density(points)
+        return inside + self.box.uniform()._log_density(points)
 
-    def _log_prob(self, x: Array) -> Array:
+    @formula
+    def log_prob(self, x: Array) -> Array:
         return over_points(self._log_density, x, self._point)
 
     def refit(self, cells: Array, weights: Array) -> Self:

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmc.adaptive.tempering import matmul
 from jaxmc.core.node import select
 from jaxmc.kernels.batching import lanes_at_once
 from jaxmc.kernels.sizes import batch_elements
+from jaxmc.kernels.sums import matmul
 
 LogHeights = Callable[[Array], Array]
 """The log of a function at each row; −inf where it is zero or not finite."""

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
@@ -10,13 +11,16 @@ from jax import Array, lax
 
 from jaxmc.adaptive import chains, peaks
 from jaxmc.adaptive.clusters import StudentMixture
-from jaxmc.adaptive.tempering import finite, temper, weigh
+from jaxmc.adaptive.fitting import Method, Progress
+from jaxmc.adaptive.tempering import finite, log_mean, offsets, temper, weigh
 from jaxmc.core.arguments import as_count, as_key, as_tree, elements, float_dtype
 from jaxmc.core.layout import flatten, spec_of, unflatten
 from jaxmc.core.node import select
 from jaxmc.core.status import Status, first_fault, flag, report
+from jaxmc.core.types import Mask, PyTree
 from jaxmc.distributions.adapter import as_distribution
-from jaxmc.distributions.base import Batched
+from jaxmc.distributions.batched import Batched
+from jaxmc.distributions.density import Density
 from jaxmc.distributions.target import as_target
 from jaxmc.kernels.compiled import compiled
 from jaxmc.points.signed import from_unit
@@ -25,6 +29,7 @@ from jaxmc.special import normal
 
 MOST_DIMENSIONS = 128
 _MOST_ROUNDS = 300
+_MOST_MISSES = 20  # Rounds with no draw in the support. The last try scales of 4^±20.
 _SETTLING_ROUNDS = 20
 _SURVEY_SPREAD = 1.25  # Of the draws among which climbs start, over that of the first guess.
 _CELLS = 1024
@@ -97,21 +102,81 @@ def fit_proposal(
 
 
 class _Round(NamedTuple):
-    model: StudentMixture
+    """The last one."""
+
     rows: Array
     log_weights: Array
-    number: Array
-    settled: Array
-    misses: Array
+    misses: Array  # Rounds so far with no draw in the support.
     added: Array  # Components moved to modes that the fit had lost.
+    searched: Array
 
     @property
     def log_evidence(self) -> Array:
-        return jax.nn.logsumexp(self.log_weights) - math.log(len(self.rows))
+        return log_mean(self.log_weights)
+
+
+_State = Progress[StudentMixture, _Round]
+
+
+@dataclass(frozen=True)
+class _PopulationMonteCarlo(Method[StudentMixture, _Round]):
+    log_target: peaks.LogHeights
+    modes: peaks.Peaks
+    home: Array
+
+    def densities(self, log_proposal: peaks.LogHeights, rows: Array) -> tuple[Array, Array]:
+        """The log target and the log weights."""
+        logs = self.log_target(rows)
+        return logs, finite(logs - log_proposal(rows))
+
+    def refit(self, now: _State, points: PyTree) -> _State:
+        model, last, rows = now.model, now.notes, flatten(points, 1)
+        logs = self.densities(model._log_density, rows)[1]
+        alive = jnp.sum(logs > -jnp.inf)
+        weights, _ = temper(0, logs, jnp.minimum(self.size / 8, alive / 2), most=2)
+        refitted = model.refit(rows, weights)
+        # With no draw in the support, try wider and narrower by turns.
+        power = jnp.where(last.misses % 2, -1, 1) * jnp.minimum(last.misses + 1, _MOST_MISSES)
+        rescaled = model._replace(
+            scale_trils=model.scale_trils * (4.0**power).astype(rows.dtype),
+            locs=model.locs.at[:].set(self.home),
+        )
+        usable = jnp.isfinite(flatten((refitted.locs, refitted.scale_trils))).all()
+        return now._replace(
+            model=select(alive > 0, select(usable, refitted, model), rescaled),
+            notes=_Round(rows, logs, last.misses + (alive == 0), last.added, jnp.bool_(False)),
+            settled=now.settled + (weigh(logs)[1] > max(self.size / 200, 20)),
+        )
+
+    def is_search_due(self, now: _State) -> Mask:
+        count, halfway = len(now.model.weights), now.settled == _SETTLING_ROUNDS // 2
+        return count > 1 and halfway & (now.notes.added < count) & ~now.notes.searched
+
+    def search(self, now: _State, stream: Stream) -> _State:
+        """Move a component that the model can spare to the heaviest mode that it lacks."""
+        now = now._replace(notes=(last := now.notes._replace(searched=jnp.bool_(True))))
+        heaviest = (lost := self.lost(now)).argmax()
+        peak = self.modes.locs[heaviest], self.modes.widths[heaviest]
+        model, spared = now.model.with_peak(*peak, last.rows)
+        # The new component gets two rounds to itself before the next one is placed.
+        moved = Progress(model, last._replace(added=last.added + 1), now.spent, now.settled - 2)
+        return select(spared & (lost.max() > -jnp.inf), moved, now)
+
+    def continues(self, now: _State) -> Array:
+        hopeful = (now.spent < _MOST_ROUNDS) & (now.notes.misses < _MOST_MISSES)
+        return hopeful & (now.settled < _SETTLING_ROUNDS)
+
+    def lost(self, now: _State) -> Array:
+        """The log share of the mass at each mode that the model misses; −inf at the others."""
+        modes, log_evidence = self.modes, now.notes.log_evidence
+        log_shares = modes.log_masses - log_evidence
+        log_weights = modes.log_heights - now.model._log_density(modes.locs) - log_evidence
+        lost = _is_unseen(jnp.minimum(log_shares, 0), log_weights)
+        return jnp.where(lost & (log_shares > math.log(_NEGLIGIBLE)), log_shares, -jnp.inf)
 
 
 @compiled("size", "count")
-def _fit(key: Array, target: Batched, start: Any, size: int, count: int) -> StudentMixture:
+def _fit(key: Array, target: Density, start: Any, size: int, count: int) -> StudentMixture:
     stream, (target, start) = Stream(key), lax.stop_gradient((target, start))
     first, status = _first_guess(stream.fold(0), start, count)
     dim, dtype = first._dim, first._dtype
@@ -119,47 +184,18 @@ def _fit(key: Array, target: Batched, start: Any, size: int, count: int) -> Stud
     def log_target(rows: Array) -> Array:
         return finite(target._log_density(unflatten(rows, first._point))).astype(dtype)
 
-    def densities(log_proposal: peaks.LogHeights, rows: Array) -> tuple[Array, Array]:
-        logs = log_target(rows)
-        return logs, finite(logs - log_proposal(rows))
-
-    def advance(last: _Round) -> _Round:
-        model = last.model
-        rows = model.rows(
-            stream.fold(1).fold(last.number).signed_tails((size, model.uniform_dim), dtype)
-        )
-        logs = densities(model._log_density, rows)[1]
-        alive = jnp.sum(logs > -jnp.inf)
-        weights, _ = temper(0, logs, jnp.minimum(size / 8, alive / 2), most=2)
-        refitted = model.refit(rows, weights)
-        # With no draw in the support, try wider and narrower by turns.
-        factor = 4.0 ** (jnp.where(last.misses % 2, -1, 1) * jnp.minimum(last.misses + 1, 20))
-        rescaled = model._replace(
-            scale_trils=model.scale_trils * factor.astype(dtype), locs=model.locs.at[:].set(home)
-        )
-        usable = jnp.isfinite(flatten((refitted.locs, refitted.scale_trils))).all()
-        model = select(alive > 0, select(usable, refitted, model), rescaled)
-        close = weigh(logs)[1] > max(size / 200, 20)
-        counts = (last.number + 1, last.settled + close, last.misses + (alive == 0), last.added)
-        return _with_lost_mode(_Round(model, rows, logs, *counts), modes)
-
-    def unfinished(state: _Round) -> Array:
-        return (
-            (state.settled < _SETTLING_ROUNDS) & (state.number < _MOST_ROUNDS) & (state.misses < 20)
-        )
-
-    home, zero, rows = first.locs.mean(axis=0), jnp.int32(0), jnp.zeros((size, dim), dtype)
     modes = _modes(log_target, stream.fold(2), first, size)
-    end = lax.while_loop(unfinished, advance, _Round(first, rows, rows[:, 0], *[zero] * 4))
+    method = _PopulationMonteCarlo(size, log_target, modes, first.locs.mean(axis=0))
+    zero, rows = jnp.int32(0), jnp.zeros((size, dim), dtype)
+    end = method.fit(stream.fold(1), first, _Round(rows, rows[:, 0], zero, zero, jnp.bool_(False)))
 
-    walk = chains.walk(
-        functools.partial(densities, end.model.factored().log_density),
-        stream.fold(3),
-        end.rows,
-        weigh(end.log_weights)[0],
+    densities, last = (
+        functools.partial(method.densities, end.model.factored().log_density),
+        end.notes,
     )
-    poor = _is_unseen(walk.log_masses, walk.log_floors - end.log_evidence).any()
-    poor |= _lost(end, modes).max() > -jnp.inf
+    walk = chains.walk(densities, stream.fold(3), last.rows, weigh(last.log_weights)[0])
+    poor = _is_unseen(walk.log_masses, walk.log_floors - last.log_evidence).any()
+    poor |= method.lost(end).max() > -jnp.inf
     status = first_fault(status, target._status(), flag(end.settled == 0, Status.FIT_FAILED))
     margin = (walk.high - walk.low) / 2
     return end.model._replace(
@@ -192,30 +228,6 @@ def _is_unseen(log_shares: Array, log_weights: Array) -> Array:
     return seldom & (log_shares + log_weights > 0)  # It would add more than 1 to their variance.
 
 
-def _lost(now: _Round, modes: peaks.Peaks) -> Array:
-    """The log share of the mass at each mode that the model misses; −inf at the others."""
-    log_shares = modes.log_masses - now.log_evidence
-    log_weights = modes.log_heights - now.model._log_density(modes.locs) - now.log_evidence
-    lost = _is_unseen(jnp.minimum(log_shares, 0), log_weights)
-    return jnp.where(lost & (log_shares > math.log(_NEGLIGIBLE)), log_shares, -jnp.inf)
-
-
-def _with_lost_mode(now: _Round, modes: peaks.Peaks) -> _Round:
-    """Once the fit is close, move a component that it can spare to the heaviest mode it lacks."""
-    if len(now.model.weights) == 1:
-        return now
-
-    def mended() -> _Round:
-        heaviest = (lost := _lost(now, modes)).argmax()
-        model, spared = now.model.with_peak(modes.locs[heaviest], modes.widths[heaviest], now.rows)
-        # The new component gets two rounds to itself before the next one is placed.
-        moved = now._replace(model=model, settled=now.settled - 2, added=now.added + 1)
-        return select(spared & (lost.max() > -jnp.inf), moved, now)
-
-    due = (now.settled == _SETTLING_ROUNDS // 2) & (now.added < len(now.model.weights))
-    return lax.cond(due, mended, lambda: now)
-
-
 def _first_guess(stream: Stream, start: Any, count: int) -> tuple[StudentMixture, Array]:
     if isinstance(start, Batched):
         draws, status = start._draw(stream, 256), start._status()
@@ -225,10 +237,6 @@ def _first_guess(stream: Stream, start: Any, count: int) -> tuple[StudentMixture
     else:
         point, centre = spec_of(start), flatten(start)
         scale, status = 1 + abs(centre) / 100, flag(~jnp.isfinite(centre), Status.INVALID_PARAMETER)
-    # The components start a little apart, so that EM can tell them apart.
-    offsets = normal.quantile(stream.fold(0).signed_tails((count, len(centre)), centre.dtype))
-    offsets = (offsets - offsets.mean(axis=0)) / max(2, len(centre) ** 0.5)
+    locs = centre + scale * offsets(stream.fold(0), count, len(centre), centre.dtype)
     trils = jnp.broadcast_to(jnp.diag(scale), (count, len(centre), len(centre)))
-    return StudentMixture(
-        jnp.full(count, 1 / count, centre.dtype), centre + scale * offsets, trils, point
-    ), status
+    return StudentMixture(jnp.full(count, 1 / count, centre.dtype), locs, trils, point), status

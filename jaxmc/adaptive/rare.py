@@ -9,22 +9,25 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxmc.adaptive import levels
-from jaxmc.core.arguments import as_count, as_key, as_scalar
+from jaxmc.core.arguments import as_count, as_key
 from jaxmc.core.derivatives import refuse
 from jaxmc.core.estimate import Count, Estimate
 from jaxmc.core.marks import smooth
 from jaxmc.core.transforms import is_traced
 from jaxmc.distributions.adapter import as_distribution
-from jaxmc.distributions.base import Batched
+from jaxmc.distributions.batched import Batched
 from jaxmc.distributions.target import LogDensity, scalar_program
 from jaxmc.estimators.engine import estimate
-from jaxmc.estimators.moments import Kind
 from jaxmc.estimators.plan import Options
+from jaxmc.estimators.problem import Problem, integrand_program
+from jaxmc.estimators.stopping import as_tolerances
 from jaxmc.kernels.compiled import compiled
 from jaxmc.special import normal
+from jaxmc.statistics.weighted_mean import WeightedMean
 from jaxmc.tracing.jumps import analyse
 
-MOST_DIMENSIONS = 2000
+MOST_DIMENSIONS = 2000  # One step of one descent takes this many evaluations of g.
+_FEWEST_EVALUATIONS = 2000  # Half of them make seven rounds of 128 draws.
 _MOVING_LIMIT = (
     "g depends on a differentiated value, which moves the jump at the edge of the failure region, "
     "and no choice of gradient can follow that. Move the parameter into dist: for g(x) = t - x "
@@ -61,14 +64,14 @@ def rare_event(
         mixture".
         Rackwitz and Fiessler (1978), "Structural reliability under combined random load sequences".
     """
-    key, n = as_key(key), as_count("n", n, least=2000)
+    key, n = as_key(key), as_count("n", n, least=_FEWEST_EVALUATIONS)
     source = as_distribution("dist", dist, key)
     source._require_uniforms("rare_event")
     dim = as_count("The uniform_dim of dist", source.uniform_dim, most=MOST_DIMENSIONS)
     if options.get("control") is not None:
         raise TypeError("rare_event takes no control.")
     limit = scalar_program("g", g, source._point)
-    budget, tolerances = levels.Budget.of(n, dim), _tolerances(options, source._dtype)
+    budget, tolerances = levels.Budget.of(n, dim), as_tolerances(options, source._dtype)
     proposal, spent, run_key = levels.fit(key, limit, source, tolerances, budget)
     # Parameters act through the density, since through the point they would move the jump.
     limit = refuse(limit, limit, _MOVING_LIMIT) if is_traced(limit) else limit
@@ -84,19 +87,11 @@ def rare_event(
         "dist", lambda z: _log_target(source if scored else None, z), proposal._point
     )
     locate = functools.partial(_point_of, fixed)
-    result = estimate(
-        run_key, Kind.WEIGHTED, failed, proposal, target, budget.final, options, locate
-    )
+    problem = Problem(proposal, integrand_program("g", failed, proposal._point), target)
+    result = estimate(run_key, WeightedMean, problem, budget.final, options, locate=locate)
     # In two parts, so that the sum over many runs stays within 32 bits.
     count = Count(0, (budget.size, spent // budget.size), (1, spent % budget.size))
     return result._replace(_count=result._count + count)
-
-
-def _tolerances(options: Options, dtype: Any) -> Array | None:
-    given = {"rtol": options.get("rtol"), "atol": options.get("atol")}
-    if all(value is None for value in given.values()):
-        return None
-    return jnp.stack([as_scalar(name, 0 if x is None else x, dtype) for name, x in given.items()])
 
 
 def _scored(dist: Batched) -> Batched:

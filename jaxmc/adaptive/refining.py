@@ -1,6 +1,7 @@
 """Fitting a VEGAS mixture: tempered rounds, a search for the peaks that they lost, and a check."""
 
 import math
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
@@ -8,14 +9,16 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxmc.adaptive import peaks
+from jaxmc.adaptive.fitting import Method, Progress
 from jaxmc.adaptive.grid import Grid
 from jaxmc.adaptive.peaks import LogHeights, Peaks, Records
-from jaxmc.adaptive.tempering import finite, temper, weigh
+from jaxmc.adaptive.tempering import finite, log_mean, temper, weigh
 from jaxmc.core.arguments import elements
 from jaxmc.core.node import select
 from jaxmc.core.status import Status, flag
+from jaxmc.core.types import Mask
 from jaxmc.distributions.box import Box
-from jaxmc.distributions.families.elementary import strictly_between
+from jaxmc.distributions.line import strictly_between
 from jaxmc.kernels.barriers import materialize
 from jaxmc.kernels.compiled import compiled
 from jaxmc.kernels.tables import to_rows
@@ -66,16 +69,68 @@ def stretch(box: Box, u: Array) -> Array:
     return strictly_between(box.low + u * (box.high - box.low), box.low, box.high)
 
 
-class _State(NamedTuple):
-    grid: Grid
+class _Notes(NamedTuple):
     records: Records
     peaks: Peaks
     power: Array
     log_total: Array  # Of ∫ |f| over the cube, as the last round had it.
-    number: Array
-    settled: Array
     searches: Array
-    next_search: Array
+    next_search: Array  # The round at which it is due; `Budget.rounds` for never.
+
+
+_State = Progress[Grid, _Notes]
+
+
+@dataclass(frozen=True)
+class _Vegas(Method[Grid, _Notes]):
+    heights: LogHeights
+    budget: Budget
+    climbers: int
+
+    @property
+    def last_search(self) -> int:
+        return self.budget.rounds - 1 - min(_MENDING_ROUNDS, self.budget.rounds // 3)
+
+    def source(self, now: _State) -> Grid:
+        # Once the fit has settled, the rounds to spare look for peaks among uniform draws.
+        spare = (now.settled >= _SETTLING_ROUNDS) & (now.notes.next_search < self.budget.rounds)
+        return now.model._replace(flat=now.model.flat | (now.spent == 0) | spare)
+
+    def refit(self, now: _State, points: Array) -> _State:
+        logs, exploring = self.heights(rows := points.reshape(self.size, -1)), self.source(now).flat
+        now = now._replace(notes=now.notes._replace(records=now.notes.records.updated(rows, logs)))
+        return self._scheduled(lax.cond(exploring, _explored, _refitted, now, points, logs))
+
+    def is_search_due(self, now: _State) -> Mask:
+        return self.climbers > 0 and now.spent >= now.notes.next_search
+
+    def search(self, now: _State, stream: Stream) -> _State:
+        notes, never = now.notes, self.budget.rounds
+        found = _climbed(self.heights, notes.records, self.climbers)
+        grid, added = _with_peaks(now.model, found, notes.log_total, self.budget)
+        # A search that came early, since f looked flat, is repeated on all the later draws.
+        again = jnp.where(grid.flat, never - 1, self.last_search)
+        again = jnp.where(
+            (not self.budget.thrifty) & (again > now.spent + 1), again, jnp.int32(never)
+        )
+        notes = notes._replace(peaks=found, searches=notes.searches + 1, next_search=again)
+        settled = jnp.where(added, _SETTLING_ROUNDS - _MENDING_ROUNDS, now.settled)
+        return Progress(grid, notes, now.spent + 1, settled)
+
+    def continues(self, now: _State) -> Array:
+        never = self.budget.rounds
+        done = (now.model.flat | (now.settled >= _SETTLING_ROUNDS)) & (
+            now.notes.next_search >= never
+        )
+        return (now.spent < never) & ~(self.budget.thrifty & done)
+
+    def _scheduled(self, now: _State) -> _State:
+        """With a search next, if f looks flat from the start or a thrifty fit has settled."""
+        notes, flat = now.notes, self.budget.may_be_flat & now.model.flat
+        settled = self.budget.thrifty & (now.settled >= _SETTLING_ROUNDS) & (notes.searches == 0)
+        due = (self.climbers > 0) & (((now.spent == 0) & flat) | settled)
+        notes = notes._replace(next_search=jnp.where(due, now.spent + 1, notes.next_search))
+        return now._replace(model=now.model._replace(flat=flat), notes=notes)
 
 
 @compiled("budget")
@@ -83,95 +138,48 @@ def fit(key: Array, f: Program, box: Box, budget: Budget) -> tuple[Fit, Array]:
     """The fit, and a fresh key."""
     fit_key, run_key = jax.random.split(key)
     stream, (f, box) = Stream(fit_key), lax.stop_gradient((f, box))
-    dim, dtype, size = elements(box._point), box._dtype, budget.size
-    climbers, never = budget.climbers(dim), budget.rounds
-    last_search = budget.rounds - 1 - min(_MENDING_ROUNDS, budget.rounds // 3)
+    shape, dim, dtype = box._point.shape, elements(box._point), box.low.dtype
 
     def heights(rows: Array) -> Array:
-        points = stretch(box, rows.reshape(-1, *box._point_shape))
-        return finite(
-            jnp.log(materialize(lambda: abs(to_rows(jax.vmap(f)(points), dtype))).sum(axis=0))
-        )
+        points = stretch(box, rows.reshape(-1, *shape))
+        sizes = materialize(lambda: abs(to_rows(jax.vmap(f)(points), dtype)))
+        return finite(jnp.log(sizes.sum(axis=0)))
 
-    def draw(now: _State) -> _State:
-        # Once the fit has settled, the rounds to spare look for peaks among uniform draws.
-        ready = now.settled >= _SETTLING_ROUNDS
-        exploring = now.grid.flat | (now.number == 0) | (ready & (now.next_search < never))
-        source = now.grid._replace(flat=exploring)
-        points = source._draw(stream.fold(0).fold(now.number), size)
-        logs = heights(rows := points.reshape(size, dim))
-        now = now._replace(records=now.records.updated(rows, logs))
-        return lax.cond(exploring, _explored, _refitted, now, points, logs)
+    method = _Vegas(budget.size, heights, budget, climbers := budget.climbers(dim))
+    records = Records.empty(2 ** min(_CELL_BITS, budget.size.bit_length() - 2), dim, dtype)
+    middles, zero = jnp.full((climbers, dim), 0.5, dtype), jnp.zeros((), dtype)
+    counts = jnp.int32(0), jnp.int32(method.last_search if climbers else budget.rounds)
+    notes = _Notes(records, Peaks.unknown(middles, middles), zero, zero - jnp.inf, *counts)
+    grid = _first_grid(stream.fold(1), Box(jnp.zeros(shape, dtype), 1), budget.size)
+    grid, notes, spent, _ = method.fit(stream.fold(0), grid, notes)
 
-    def search(now: _State) -> _State:
-        found = _climbed(heights, now.records, climbers)
-        grid, added = _with_peaks(now.grid, found, now.log_total, budget)
-        # A search that came early, since f looked flat, is repeated on all the later draws.
-        again = jnp.where(grid.flat, budget.rounds - 1, last_search)
-        return now._replace(
-            grid=grid,
-            peaks=found,
-            settled=jnp.where(added, _SETTLING_ROUNDS - _MENDING_ROUNDS, now.settled),
-            searches=now.searches + 1,
-            next_search=jnp.where(
-                (not budget.thrifty) & (again > now.number + 1), again, jnp.int32(never)
-            ),
-        )
-
-    def advance(now: _State) -> _State:
-        first = now.number == 0
-        now = lax.cond(now.number >= now.next_search, search, draw, now) if climbers else draw(now)
-        flat = budget.may_be_flat & now.grid.flat
-        settled = budget.thrifty & (now.settled >= _SETTLING_ROUNDS) & (now.searches == 0)
-        return now._replace(
-            grid=now.grid._replace(flat=flat),
-            number=now.number + 1,
-            next_search=jnp.where(
-                (climbers > 0) & ((first & flat) | settled), now.number + 1, now.next_search
-            ),
-        )
-
-    def unfinished(now: _State) -> Array:
-        done = (now.grid.flat | (now.settled >= _SETTLING_ROUNDS)) & (now.next_search >= never)
-        return (now.number < budget.rounds) & ~(budget.thrifty & done)
-
-    start = _first_state(stream.fold(1), box, budget, last_search if climbers else never)
-    end = lax.while_loop(unfinished, advance, start)
-    grid, log_top = end.grid, end.records.log_heights.max()
+    log_top = notes.records.log_heights.max()
     if climbers:
-        log_shares, log_terms = _measure(grid, end.peaks, end.log_total)
-        missed = _is_missed(end.peaks, log_shares, log_terms, budget, _FEW_HITS)
+        log_shares, log_terms = _measure(grid, notes.peaks, notes.log_total)
+        missed = _is_missed(notes.peaks, log_shares, log_terms, budget, _FEW_HITS)
         grid = grid._replace(doubts=flag(missed, Status.POOR_FIT))
-        log_top = jnp.maximum(log_top, end.peaks.log_heights.max())
-    return Fit(grid, end.number - end.searches, end.searches, log_top), run_key
+        log_top = jnp.maximum(log_top, notes.peaks.log_heights.max())
+    return Fit(grid, spent - notes.searches, notes.searches, log_top), run_key
 
 
 def _explored(now: _State, points: Array, logs: Array) -> _State:
     """The first round of uniform draws shows whether f has a peak at all."""
-    first = now.number == 0
-    flat = jnp.where(first, weigh(logs)[1] > _UNPEAKED * len(logs), now.grid.flat)
-    log_total = jnp.where(first, _log_mean(logs), now.log_total)
-    return now._replace(grid=now.grid._replace(flat=flat), log_total=log_total)
+    first = now.spent == 0
+    flat = jnp.where(first, weigh(logs)[1] > _UNPEAKED * len(logs), now.model.flat)
+    notes = now.notes._replace(log_total=jnp.where(first, log_mean(logs), now.notes.log_total))
+    return now._replace(model=now.model._replace(flat=flat), notes=notes)
 
 
 def _refitted(now: _State, points: Array, logs: Array) -> _State:
-    grid, size = now.grid, len(logs)
+    grid, power, size = now.model, now.notes.power, len(logs)
     cells = grid.cells_of(points)
     base = -grid.log_unit_density(cells)
-    kept = weigh(base + jnp.maximum(now.power, 1e-12) * logs)[1]
+    kept = weigh(base + jnp.maximum(power, 1e-12) * logs)[1]
     # With too few effective draws chance would favour one peak, so the power may also fall.
     wanted = jnp.maximum(kept / 2.5, max(size / 12, min(size / 2, 40 * len(grid.edges))))
-    weights, power = temper(base, logs, wanted, now.power * jnp.where(kept < wanted, 0.7, 1))
-    return now._replace(
-        grid=grid.refit(cells, weights),
-        power=power,
-        log_total=_log_mean(base + logs),
-        settled=now.settled + (power == 1),
-    )
-
-
-def _log_mean(logs: Array) -> Array:
-    return jax.nn.logsumexp(logs) - math.log(len(logs))
+    weights, power = temper(base, logs, wanted, power * jnp.where(kept < wanted, 0.7, 1))
+    notes = now.notes._replace(power=power, log_total=log_mean(base + logs))
+    return Progress(grid.refit(cells, weights), notes, now.spent, now.settled + (power == 1))
 
 
 def _climbed(heights: LogHeights, records: Records, count: int) -> Peaks:
@@ -235,22 +243,9 @@ def _with_peaks(grid: Grid, found: Peaks, log_total: Array, budget: Budget) -> t
     return grid, count > 0
 
 
-def _first_state(stream: Stream, box: Box, budget: Budget, next_search: int) -> _State:
-    dim, dtype, zero = elements(box._point), box._dtype, jnp.int32(0)
-    cells, count = 2 ** min(_CELL_BITS, budget.size.bit_length() - 2), budget.climbers(dim)
-    nothing = jnp.array(-jnp.inf, dtype)
-    records = Records.empty(cells, dim, dtype)
-    middles = jnp.full((count, dim), 0.5, dtype)
-    unknown = Peaks.unknown(middles, middles)
-    grid = _first_grid(stream, Box(jnp.zeros(box._point_shape, dtype), 1), budget.size)
-    return _State(
-        grid, records, unknown, jnp.zeros((), dtype), nothing, zero, zero, zero, zero + next_search
-    )
-
-
 def _first_grid(stream: Stream, box: Box, size: int) -> Grid:
     """Nearly uniform components, tilted at random so that EM can tell them apart."""
-    dim, dtype = elements(box._point), box._dtype
+    dim, dtype = elements(box._point), box.low.dtype
     bins = (
         64 if size >= 4096 * dim or (dim == 1 and size >= 1024) else 32 if size >= 128 * dim else 16
     )

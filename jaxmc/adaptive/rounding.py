@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxmc.adaptive.design_points import Margins
-from jaxmc.distributions.base import Batched
+from jaxmc.distributions.batched import Batched
 from jaxmc.special import normal
 from jaxmc.tracing.program import programs_in
 
@@ -26,8 +26,7 @@ def _along_axes(tail: float, dist: Batched) -> Array:
 
 def may_round(dist: Batched) -> bool:
     """Normal families take no uniforms here, and the steps of jaxmc's discrete ones are exact."""
-    through_uniforms = type(dist)._from_normal is Batched._from_normal
-    return through_uniforms and (not dist._discrete or bool(programs_in(dist)))
+    return not dist._takes_normals and (not dist._discrete or bool(programs_in(dist)))
 
 
 def coarse_ends(dist: Batched) -> Array:

@@ -3,7 +3,9 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmc.adaptive.tempering import logsumexp_rows, matmul, responsibilities
+from jaxmc.adaptive.tempering import responsibilities
+from jaxmc.distributions.mixing import logsumexp_rows
+from jaxmc.kernels.sums import matmul
 
 SPREAD = 2.5
 """The standard deviation of the wide draws."""

@@ -7,15 +7,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmc.adaptive.tempering import DEFENCE, effective, floored, logsumexp_rows, matmul
+from jaxmc.adaptive.fitting import Fitted
+from jaxmc.adaptive.tempering import DEFENCE, floored
 from jaxmc.core.derivatives import safe_denominator
-from jaxmc.distributions.base import Batched
+from jaxmc.distributions.mixing import choose_component, logsumexp_rows
 from jaxmc.kernels.barriers import materialize
 from jaxmc.kernels.packing import take
-from jaxmc.kernels.search import last_index
-from jaxmc.points.signed import to_unit
+from jaxmc.kernels.sizes import round_to
+from jaxmc.kernels.sums import matmul
 from jaxmc.special import normal
 from jaxmc.special.elementary import LOG_TWO_PI
+from jaxmc.statistics.weights import effective_size
 
 T = TypeVar("T")
 
@@ -41,7 +43,7 @@ def appended(slots: T, count: Array, rows: T, wanted: Array) -> tuple[T, Array]:
     return filled, places < capacity
 
 
-class ShiftedNormals(Batched):
+class ShiftedNormals(Fitted):
     """The first `count` components share 1 − DEFENCE by `weights`, and a broad one has the rest.
 
     With so few parameters the fit holds up in a hundred dimensions. No scale falls below its entry
@@ -52,17 +54,11 @@ class ShiftedNormals(Batched):
     _covers_space = True
 
     def __init__(self, locs: Array, capacity: int) -> None:
-        spare = capacity + -capacity % BLOCK - len(locs)
+        spare = round_to(capacity, BLOCK) - len(locs)
         self.count, self.locs = jnp.int32(len(locs)), jnp.pad(locs, ((0, spare), (0, 0)))
         self.weights = jnp.pad(jnp.full(len(locs), 1 / len(locs), locs.dtype), (0, spare))
         self.scales = self.floors = jnp.ones_like(self.weights)
         self.status = self.doubts = jnp.int32(0)
-
-    def _status(self) -> Array:
-        return self.status
-
-    def _doubts(self) -> Array:
-        return self.doubts
 
     @property
     def _dim(self) -> int:
@@ -116,10 +112,8 @@ class ShiftedNormals(Batched):
         return matmul(normal.cdf(gaps / scales), weights)
 
     def _transform(self, tails: Array) -> Array:
-        (weights, locs, scales), u = self._with_broad(), materialize(lambda: to_unit(tails[:, -1]))
-        starts = materialize(lambda: jnp.cumsum(weights) - weights)
-        k = last_index(lambda index: take(starts, index) <= u, len(starts), u.shape)
-        k = jnp.minimum(k, self.count)
+        weights, locs, scales = self._with_broad()
+        k = jnp.minimum(choose_component(weights, materialize(lambda: tails[:, -1])), self.count)
         z = materialize(lambda: normal.quantiles(tails))[:, :-1]
         return materialize(lambda: take(locs, k) + take(scales, k)[:, None] * z)
 
@@ -142,7 +136,8 @@ class ShiftedNormals(Batched):
 
         def add(first: Array, total: Array) -> Array:
             weights, locs, scales = block_of((self.weights, self.locs, self.scales), first)
-            return jnp.logaddexp(total, logsumexp_rows(self._logs(weights, squares(locs), scales)))
+            logs = self._logs(weights, squares(locs), scales)
+            return jnp.logaddexp(total, materialize(lambda: logsumexp_rows(logs)))
 
         fitted = over_blocks(self.count, add, jnp.full(len(rows), -jnp.inf, self._dtype))
         wide = self._logs(broad[0], squares(broad[1]), broad[2])[0]
@@ -165,7 +160,9 @@ class ShiftedNormals(Batched):
             parts = materialize(lambda: claims * weights / safe_denominator(totals)[:, None])
             # Faint claims on the draws of another region must not pull a component out of its own.
             hits = matmul(claims, counted)
-            sizes = jnp.minimum(effective(parts.sum(axis=1), (parts * parts).sum(axis=1)), hits)
+            sizes = jnp.minimum(
+                effective_size(parts.sum(axis=1), (parts * parts).sum(axis=1)), hits
+            )
             # One that has left the origin and scored few hits may lie at a thin region. With
             # less weight it would never score again.
             kept = jnp.where((locs * locs).sum(axis=1) > 4, shares * jnp.exp(-hits / 4), 0)

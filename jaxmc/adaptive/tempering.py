@@ -1,23 +1,23 @@
 """Softening importance weights, so that each round of a fit rests on many draws."""
 
+import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from jaxmc.core.derivatives import safe_denominator
+from jaxmc.distributions.mixing import logsumexp_rows
 from jaxmc.kernels.barriers import materialize
-from jaxmc.kernels.sums import over_rows
-from jaxmc.points.signed import to_unit
-from jaxmc.special.elementary import log
+from jaxmc.points.stream import Stream
+from jaxmc.special import normal
+from jaxmc.statistics.weights import effective_size
 
 _LEAST_POWER = 1e-12
 DEFENCE = 0.05
 """The weight of the broad component that bounds a fitted proposal's importance weights."""
-
-
-def matmul(a: Array, b: Array) -> Array:
-    return jnp.matmul(a, b, precision="highest")
 
 
 def weigh(logs: Array) -> tuple[Array, Array]:
@@ -25,11 +25,7 @@ def weigh(logs: Array) -> tuple[Array, Array]:
     top = jnp.maximum(logs.max(), jnp.finfo(logs.dtype).min)
     weights = materialize(lambda: jnp.exp(logs - top))
     total = jnp.maximum(weights.sum(), 1)
-    return weights / total, effective(total, (weights * weights).sum())
-
-
-def effective(total: Array, squares: Array) -> Array:
-    return jnp.where(squares > 0, total**2 / squares, 0)
+    return weights / total, effective_size(total, (weights * weights).sum())
 
 
 def finite(logs: Array) -> Array:
@@ -59,29 +55,27 @@ def defended(weights: Array) -> Array:
     return jnp.append((1 - DEFENCE) * weights, DEFENCE)
 
 
-def pick(weights: Array, tail: Array) -> Array:
-    """The component that each signed tail chooses."""
-    u = to_unit(tail)
-    return sum((u > edge for edge in jnp.cumsum(weights)[:-1]), jnp.zeros(u.shape, jnp.int32))
-
-
-def logsumexp_rows(logs: Array) -> Array:
-    """log Σ exp over axis 0, which is short."""
-    top = lax.stop_gradient(over_rows(jnp.maximum, logs))
-    top = materialize(lambda: jnp.where(jnp.isfinite(top), top, 0))
-    return materialize(lambda: top + log(over_rows(jnp.add, jnp.exp(logs - top))))
-
-
 def responsibilities(logs: Array, weights: Array) -> tuple[Array, Array, Array]:
     """The E step: each component's part of each weight, its total, and its effective number."""
-    parts = materialize(lambda: weights * jnp.exp(logs - logsumexp_rows(logs)))
+    total = materialize(lambda: logsumexp_rows(logs))
+    parts = materialize(lambda: weights * jnp.exp(logs - total))
     parts = jnp.where(weights > 0, parts, 0)
     totals = parts.sum(axis=1)
     parts = materialize(lambda: parts / safe_denominator(totals)[:, None])
-    return parts, totals, effective(parts.sum(axis=1), (parts * parts).sum(axis=1))
+    return parts, totals, effective_size(parts.sum(axis=1), (parts * parts).sum(axis=1))
 
 
 def floored(totals: Array, old: Array) -> Array:
     """Mixture weights under which no component dies out. One that had none gets none."""
     fitted = 0.9 * totals / totals.sum() + 0.1 * (old > 0).astype(old.dtype) / (old > 0).sum()
     return jnp.where(totals.sum() > 0, fitted, old)
+
+
+def log_mean(logs: Array) -> Array:
+    return jax.nn.logsumexp(logs) - math.log(len(logs))
+
+
+def offsets(stream: Stream, count: int, dim: int, dtype: DTypeLike) -> Array:
+    """Where components start: about a standard deviation apart, so that EM can tell them apart."""
+    z = normal.quantile(stream.signed_tails((count, dim), dtype))
+    return (z - z.mean(axis=0)) / max(2, dim**0.5)

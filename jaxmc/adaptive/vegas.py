@@ -17,11 +17,11 @@ from jaxmc.core.estimate import Count, Estimate
 from jaxmc.distributions.box import Box
 from jaxmc.distributions.target import LogDensity
 from jaxmc.estimators.engine import estimate
-from jaxmc.estimators.moments import Kind
-from jaxmc.estimators.plan import Options, make_plan
-from jaxmc.estimators.problem import integrand_program
+from jaxmc.estimators.plan import Options, has_tolerance, point_set_of
+from jaxmc.estimators.problem import Problem, integrand_program
 from jaxmc.kernels.compiled import compiled
-from jaxmc.kernels.sizes import batch_elements, pad_to_vector_width
+from jaxmc.kernels.sizes import VECTOR_WIDTH, batch_elements, round_to
+from jaxmc.statistics.weighted_mean import WeightedMean
 from jaxmc.tracing.program import Program
 
 MOST_DIMENSIONS = 256
@@ -113,9 +113,8 @@ def adaptive_integrate(
     level = LogDensity("the region", lambda u: log_scale, box._point)
     stretched = functools.partial(_on_unit_cube, program, box, log_scale)
     locate = functools.partial(refining.stretch, box)
-    result = estimate(
-        run_key, Kind.WEIGHTED, stretched, found.grid, level, budget.final, options, locate
-    )
+    problem = Problem(found.grid, integrand_program("f", stretched, box._point), level)
+    result = estimate(run_key, WeightedMean, problem, budget.final, options, locate=locate)
     searches = (refining.search_cost(budget, dim), found.searches)
     return result._replace(_count=result._count + Count(0, (budget.size, found.rounds), searches))
 
@@ -123,14 +122,13 @@ def adaptive_integrate(
 def _budget(n: int, f: Program, box: Box, options: Options) -> Budget:
     dim = elements(box._point)
     size = min(_round_size(n // 2, f, box), max(4096, 1536 * dim))
-    thrifty = options.get("rtol") is not None or options.get("atol") is not None
+    thrifty = has_tolerance(options)
     rounds = min(
         n // 2 // size, 2 * _ROUNDS, 2 * _ROUNDS if thrifty else max(_ROUNDS, 12 + 2 * dim)
     )
     final = n - rounds * size
     if not thrifty:  # Sobol points come in powers of two, and the search gets what is left over.
-        plan = make_plan(Kind.WEIGHTED, final, 1, 1, 0, options)
-        rounds += (final - plan.terms * plan.draws_per_term) // size
+        rounds += (final - point_set_of(options).layout(final, final, stops=False).draws) // size
     return Budget(size, rounds, n - rounds * size, thrifty, may_be_flat=True)
 
 
@@ -146,7 +144,7 @@ def _round_size(budget: int, f: Program, box: Box) -> int:
     dim = elements(box._point)
     size = max(budget // _ROUNDS, min(budget // 4, 256 * dim))
     size = min(size, max(256 * dim, 2 * batch_elements() // max(f.widest(), dim)))
-    return pad_to_vector_width(size - 7)
+    return round_to(size, VECTOR_WIDTH, up=False)
 
 
 @compiled()
@@ -164,7 +162,7 @@ def _fit_on_unit_cube(
     """The fit; the log of a factor to move from the integrand to the weights; and a fresh key."""
     found, run_key = refining.fit(key, f, box, budget)
     fixed, cube = lax.stop_gradient(box), found.grid.box
-    high = jnp.where(fixed._valid() & fixed.is_bounded, cube.high, jnp.nan)
+    high = jnp.where((fixed._status() == 0) & fixed.is_bounded, cube.high, jnp.nan)
     # The top of a peak times the volume may overflow where the integral does not.
     excess = found.log_top + jnp.log(fixed.high - fixed.low).sum()
     excess -= _ROOM * jnp.log(jnp.finfo(excess.dtype).max)

@@ -11,6 +11,7 @@ from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
 from jaxmc.core.marks import is_transparent, smooth, transparent
 from jaxmc.core.transforms import standard_promotion
+from jaxmc.core.types import Mask, Scalar
 
 T = TypeVar("T")
 
@@ -68,32 +69,29 @@ def with_jvp(fn: Callable[..., T], rule: Callable[..., Any]) -> Callable[..., T]
     return wrapped if is_transparent(getattr(fn, "__name__", None)) else smooth(wrapped)
 
 
-def with_slopes(fn: Callable[..., Array], slopes: Callable[..., Any]) -> Callable[..., Array]:
-    """An elementwise `fn` of float arrays, whose derivative in argument i is `slopes(...)[i]`."""
+def elementwise(
+    fn: Callable[..., Array], slopes: Callable[..., Sequence[Scalar | None]] | None = None
+) -> Callable[..., Array]:
+    """An elementwise `fn` of float arrays, whose partial derivatives are `slopes(result, *args)`.
 
-    def rule(result: Array, args: Sequence[Array], tangents: Sequence[Any]) -> Array:
-        each = slopes(*args)
-        return sum((each[i] * tangents[i] for i in moving_leaves(tangents)), jnp.zeros_like(result))
-
-    return with_jvp(fn, rule)
-
-
-def elementwise(fn: Callable[..., Array]) -> Callable[..., Array]:
-    """An elementwise `fn` of float arrays, differentiated in forward mode to any order.
-
-    Reverse mode then needs no memory for the loops inside, and works through while loops.
+    A slope that is None or not given comes from forward mode, to any order. Reverse mode then
+    needs no memory for the loops inside, and works through while loops.
     """
 
-    def rule(result: Array, args: Sequence[Array], tangents: Sequence[Any]) -> Array:
-        total = jnp.zeros_like(result)
-        for which in moving_leaves(tangents):
-            total += partial_derivative(fn, which)(*args) * tangents[which]
+    def rule(result: Array, args: Sequence[Array], tangents: Sequence[Array]) -> Array:
+        known, total = (
+            slopes(result, *args) if slopes else [None] * len(args),
+            jnp.zeros_like(result),
+        )
+        for i in moving_leaves(tangents):
+            slope = known[i]
+            total += (_partial_derivative(fn, i)(*args) if slope is None else slope) * tangents[i]
         return total
 
     return with_jvp(fn, rule)
 
 
-def partial_derivative(fn: Callable[..., Array], which: int) -> Callable[..., Array]:
+def _partial_derivative(fn: Callable[..., Array], which: int) -> Callable[..., Array]:
     """The derivative of an elementwise `fn` in one argument."""
 
     def derivative(*args: Array) -> Array:
@@ -133,7 +131,7 @@ def refuse(value: T, moved_by: Any, message: str, allowed: int = 0) -> T:
     return guard(value, moved_by)
 
 
-def poison(tree: T, valid: Array) -> T:
+def poison(tree: T, valid: Mask) -> T:
     """`tree` if `valid`; else NaN with NaN derivatives, and −1 for integers."""
 
     def spoil(leaf: Array) -> Array:

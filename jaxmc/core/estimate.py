@@ -15,7 +15,7 @@ from jaxmc.core.derivatives import poison, safe_denominator, safe_sqrt
 from jaxmc.core.layout import flatten, unflatten
 from jaxmc.core.node import Node
 from jaxmc.core.transforms import is_traced, standard_promotion
-from jaxmc.special.inverse import student_multiple
+from jaxmc.special.student import student_multiple
 
 COVARIANCE_BY_DEFAULT = 32
 """The most outputs whose covariance is kept unasked."""
@@ -211,3 +211,11 @@ def split_covariance(cov: Array, keep: bool = True) -> tuple[Array, Array | None
 def _across(per_lane: Array, leaf: Array) -> Array:
     """A number for each `vmap` lane, shaped to broadcast against a leaf of the value."""
     return per_lane.reshape(per_lane.shape + (1,) * (leaf.ndim - per_lane.ndim))
+
+
+def keeps_covariance(covariance: bool | None, outputs: int) -> bool:
+    if not isinstance(covariance, bool | None):
+        raise TypeError(f"covariance must be True, False or None, not {covariance!r}.")
+    if covariance and outputs > 2**14:
+        raise ValueError(f"covariance=True takes at most 16,384 outputs, not {outputs:,}.")
+    return outputs <= COVARIANCE_BY_DEFAULT if covariance is None else covariance

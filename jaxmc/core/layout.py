@@ -2,13 +2,14 @@
 
 import itertools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxmc.core.types import Shape
+from jaxmc.core.types import PyTree, Shape
 
 
 def flatten(tree: Any, leading: int = 0) -> Array:
@@ -40,3 +41,14 @@ def shapes_of(point: Any) -> Any:
 
 def unflatten_leading(points: Any, shape: Shape) -> Any:
     return jax.tree.map(lambda leaf: leaf.reshape(shape + leaf.shape[1:]), points)
+
+
+def over_points(fn: Callable[[PyTree], PyTree], x: PyTree, point: PyTree) -> PyTree:
+    """A batched `fn` applied to points `x` that have any number of leading axes."""
+    first, spec = jax.tree.leaves(x)[0], jax.tree.leaves(point)[0]
+    leading = first.shape[: max(0, first.ndim - spec.ndim)]
+
+    def stack(leaf: Array, spec: jax.ShapeDtypeStruct) -> Array:
+        return jnp.broadcast_to(leaf, leading + spec.shape).reshape(math.prod(leading), *spec.shape)
+
+    return unflatten_leading(fn(jax.tree.map(stack, x, point)), leading)

@@ -2,15 +2,19 @@
 
 import functools
 import math
-from typing import Any, Self
+from collections.abc import Sequence
+from typing import ClassVar, Self, TypeGuard, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jaxmc.core.arguments import elements, float_dtype
-from jaxmc.core.types import Shape
-from jaxmc.distributions.base import Batched, Distribution, over_points, status_of
+from jaxmc.core.arguments import as_count, elements, float_dtype
+from jaxmc.core.layout import over_points, spec_of
+from jaxmc.core.types import DistributionLike, Mask, PyTree, Scalar, Shape
+from jaxmc.distributions.batched import Batched, formula, status_of
+from jaxmc.distributions.distribution import Distribution
 from jaxmc.distributions.foreign import (
     is_integer_valued,
     log_prob_of,
@@ -23,64 +27,109 @@ from jaxmc.distributions.overrides import require_not_withdrawn
 from jaxmc.distributions.univariate import Univariate
 from jaxmc.points.signed import to_unit
 from jaxmc.points.stream import Stream
+from jaxmc.special import normal
+from jaxmc.tracing.hazards import DRAW
 from jaxmc.tracing.jumps import analyse
 from jaxmc.tracing.program import Program
 
 _BLOCK = 1024  # Numbers drawn from one key.
+_MAPS = ("from_normal", "from_uniform")
+SAMPLERS = ("sample", *_MAPS)
 
 
-def as_distribution(name: str, dist: Any, key: Array | None = None, tails: bool = False) -> Batched:
-    """`dist` as one of jaxmc's own. `key` is the kind to hand it; `tails` asks for its CDF too."""
+def as_distribution(
+    name: str, dist: DistributionLike, key: Array | None = None, with_cdf: bool = False
+) -> Batched:
+    """`dist` as one of jaxmc's own. `key` is the kind of key to hand it."""
     if is_built_in(dist):
         return dist
     if isinstance(dist, type):
         raise TypeError(f"{name} must be a distribution, not its class: call {dist.__name__}(...).")
+    if is_custom(dist):
+        has_sampler = any(defines(dist, member) for member in SAMPLERS)
+        sampler = Foreign(name, dist, key, members=("sample",)) if has_sampler else None
+        return dist._compilable()._replace(_sampler=sampler)
     require_not_withdrawn(dist, "sample")
     if not (hasattr(dist, "sample") and (isinstance(dist, Batched) or hasattr(dist, "log_prob"))):
         raise TypeError(
             f"{name} must be a distribution, with sample and log_prob, not {type(dist).__name__}."
         )
-    return Adapter(name, dist, key, tails)
+    adapted = Foreign(name, dist, key)
+    return ForeignUnivariate.of(adapted, dist) or adapted if with_cdf else adapted
 
 
-def is_built_in(dist: Any) -> bool:
+def is_built_in(dist: object) -> TypeGuard[Batched]:
     """Whether its private methods describe it, as they do not once a public one is overridden."""
-    return isinstance(dist, Batched) and not dist._overridden
+    return isinstance(dist, Batched) and dist._built_in and not dist._overridden
 
 
-class Adapter(Univariate):
-    """The methods of a foreign distribution, traced."""
+def is_custom(dist: object) -> TypeGuard[Univariate]:
+    """Whether it is a user's own `Univariate`."""
+    return isinstance(dist, Univariate) and not dist._built_in
 
-    _static = ("_key_dtype", "_label", "_spec", "_whole", "_atomic", "_may_leap")
+
+def defines(dist: object, name: str) -> bool:
+    """Whether it has this method of its own, and not as one that jaxmc derives from others."""
+    member, base = getattr(dist, name, None), Univariate if is_custom(dist) else Distribution
+    is_constructor = isinstance(getattr(member, "__self__", None), type)
+    derived = getattr(member, "__func__", member) is getattr(base, name, None)
+    return member is not None and not (derived or is_constructor)
+
+
+class Foreign(Batched):
+    """A distribution's map from uniforms or normals, and such `members` as it has, traced."""
+
+    _static: ClassVar[tuple[str, ...]] = ("_key_dtype", "_spec")
     _jumps_inside = True
-    _may_leap: bool = True
 
-    def __init__(self, name: str, dist: Any, key: Array | None, tails: bool) -> None:
-        self._label = type(dist).__name__
-        self._key_dtype = jax.eval_shape(_typed, key).dtype
+    def __init__(
+        self,
+        name: str,
+        dist: DistributionLike,
+        key: Array | None = None,
+        members: Sequence[str] = ("sample", "log_prob"),
+    ) -> None:
+        self._label, self._key_dtype = type(dist).__name__, jax.eval_shape(_typed, key).dtype
+        own = [member for member in (*_MAPS, *members) if defines(dist, member)]
         key_spec = jax.ShapeDtypeStruct((), self._key_dtype)
-        point = jax.eval_shape(lambda key: sample_of(dist, key, ()), key_spec)
-        point = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), point)
-        leaves, structure = jax.tree.flatten(point)
+        transform = getattr(dist, own[0]) if own and own[0] in _MAPS else None
+        dim = transform and as_count(
+            f"The uniform_dim of {self._label}", getattr(dist, "uniform_dim", None)
+        )
+        if "sample" in own:
+            point = jax.eval_shape(lambda key: sample_of(dist, key, ()), key_spec)
+        elif transform:
+            dtype = float_dtype(*jax.tree.leaves(dist))
+            point = jax.eval_shape(
+                functools.partial(transform), jax.ShapeDtypeStruct((dim,), dtype)
+            )
+        else:
+            raise TypeError(
+                f"{self._label} needs sample, or uniform_dim and from_uniform or from_normal."
+            )
+        leaves, structure = jax.tree.flatten(point := spec_of(point))
         self._spec = (tuple(leaves), structure)
         block = (max(1, _BLOCK // max(1, elements(point))),)
-        self._sampler = Program(name, lambda key: sample_of(dist, key, block), key_spec)
-        has_density = getattr(type(dist), "log_prob", None) is not Distribution.log_prob
-        has_density &= hasattr(dist, "log_prob")
-        self._whole, self._atomic = is_integer_valued(dist), tails and may_have_atoms(dist)
-        self._may_leap = tails and may_have_valleys(dist)
-        self._fault = status_of(dist) if isinstance(dist, Batched) else None
-        self._density = Program(name, log_prob_of(dist), point) if has_density else None
-        self._from_uniform: Any = (
-            None
-            if not hasattr(dist, "from_uniform")
-            else Program(
-                name,
-                dist.from_uniform,
-                jax.ShapeDtypeStruct((dist.uniform_dim,), float_dtype(*leaves)),
-            )
+        sampler = functools.partial(sample_of, dist, shape=block)
+        self._sampler = Program(name, sampler, key_spec) if "sample" in own else None
+        self._density = Program(name, log_prob_of(dist), point) if "log_prob" in own else None
+        self._map = transform and Program(
+            name, transform, jax.ShapeDtypeStruct((dim,), float_dtype(*leaves))
         )
-        self._tails: Any = _trace_tails(dist, point) if tails else None
+        self._whole, self._normal = is_integer_valued(dist), "from_normal" in own
+        self._fault = status_of(dist) if isinstance(dist, Batched) and dist._built_in else None
+
+    @formula
+    def log_prob(self, x: PyTree) -> Array:
+        if self._density is None:
+            raise TypeError(f"{self._label} has no log_prob, which this use needs.")
+        log_prob = over_points(jax.vmap(self._density), x, self._point)
+        if self._discrete and isinstance(x, Array) and log_prob.shape == x.shape:
+            return jnp.where(x == jnp.floor(x), log_prob, -jnp.inf)
+        return log_prob
+
+    def support(self) -> tuple[Scalar, Scalar]:
+        return (-(2**30), 2**30) if self._discrete else (-jnp.inf, jnp.inf)
 
     def __repr__(self) -> str:
         return self._label
@@ -90,68 +139,89 @@ class Adapter(Univariate):
         return self._label
 
     @property
-    def _point(self) -> Any:
+    def _point(self) -> PyTree:
         return jax.tree.unflatten(self._spec[1], self._spec[0])
 
     @property
-    def _point_shape(self) -> Shape:
-        return self._point.shape
-
-    @property
-    def _dtype(self) -> Any:
+    def _dtype(self) -> np.dtype:
         return float_dtype(*self._spec[0], *jax.tree.leaves(self._density and self._density.output))
 
     @property
     def _uniform_dim(self) -> int | None:
-        return self._from_uniform and self._from_uniform.inputs[0].shape[0]
+        return self._map.inputs[0].shape[0] if self._map else None
 
     @property
     def _discrete(self) -> bool:
         return self._whole or super()._discrete
 
+    @property
+    def _takes_normals(self) -> bool:
+        return self._normal
+
     def _status(self) -> Array:
         return jnp.int32(0) if self._fault is None else self._fault
 
-    def _transform(self, signed: Array) -> Any:
-        return jax.vmap(self._from_uniform)(to_unit(signed))
+    def _transform(self, tails: Array) -> PyTree:
+        given = normal.quantiles(tails) if self._normal else to_unit(tails)
+        return jax.vmap(cast(Program, self._map))(given)
 
-    def _draw(self, stream: Stream, n: int) -> Any:
+    def _from_normal(self, z: Array) -> PyTree:
+        return jax.vmap(cast(Program, self._map))(z) if self._normal else super()._from_normal(z)
+
+    def _draw(self, stream: Stream, n: int) -> PyTree:
+        if self._sampler is None:
+            return Batched._draw(self, stream, n)
         block = len(jax.tree.leaves(self._sampler.output)[0])
         keys = jax.random.split(stream.jax_key(self._key_dtype), -(-n // block))
         draws = jax.vmap(self._sampler)(keys)
         return jax.tree.map(lambda x: x.reshape(math.prod(x.shape[:2]), *x.shape[2:])[:n], draws)
 
-    def _log_prob(self, x: Any) -> Array:
-        if self._density is None:
-            raise TypeError(f"{self._label} has no log_prob, which this use needs.")
-        log_prob = over_points(jax.vmap(self._density), x, self._point)
-        if self._discrete and isinstance(x, jax.Array) and log_prob.shape == x.shape:
-            return jnp.where(x == jnp.floor(x), log_prob, -jnp.inf)
-        return log_prob
-
     def _needs_score_gradient(self, asserted: bool) -> Self:
-        key = jax.ShapeDtypeStruct((), self._key_dtype)
-        found = analyse(Program.__call__, self._sampler, key)
-        doubtful = found.detaches or any(jump.moved_by for jump in found.jumps)
+        doubtful = False
+        for program in filter(None, (self._sampler, self._map)):
+            found = analyse(Program.__call__, program, *spec_of(program.inputs))
+            # The uniforms hold still, so a comparison with nothing else in it is harmless.
+            doubtful |= found.detaches or any(jump.moved_by - {DRAW} for jump in found.jumps)
         return jax.tree.map(lambda _: self._discrete or (doubtful and not asserted), self)
 
-    def _require_univariate(self, user: str) -> None:
-        if self._tails is None:
-            raise TypeError(
-                f"{user} needs a one-dimensional distribution with a CDF, which {self._label} is "
-                "not. For a density alone, use from_log_density."
-            )
 
-    def _bounds(self) -> tuple[Any, Any]:
-        return (-(2**30), 2**30) if self._discrete else (-jnp.inf, jnp.inf)
+class ForeignUnivariate(Foreign, Univariate):
+    """The same with its CDF, element by element."""
 
-    def _log_tail(self, x: Array, upper: Any) -> Array:
+    _static = (*Foreign._static, "_atomic", "_may_leap")
+    _tails: Program
+    _atomic: bool
+    _may_leap: bool = True
+
+    @classmethod
+    def of(cls, adapted: Foreign, dist: DistributionLike) -> Self | None:
+        if not isinstance(point := adapted._point, jax.ShapeDtypeStruct):
+            return None
+        try:
+            tails = Program("dist", functools.partial(log_tails, dist), point)
+        except NotImplementedError:
+            return None
+        if tails.output[0].shape != point.shape:
+            return None
+        more = {
+            "_tails": tails,
+            "_atomic": may_have_atoms(dist),
+            "_may_leap": may_have_valleys(dist),
+        }
+        return cls._unchecked(**vars(adapted) | more | {"_static": adapted._static + cls._static})
+
+    @formula
+    def log_tail(self, x: Array, upper: Mask) -> Array:
         below, above, _, _ = over_points(jax.vmap(self._tails), x, self._point)
         return jnp.where(upper, above, below)
 
-    def _log_tail_error(self, x: Array, log_tail: Array, upper: Array) -> Array:
-        low, high = self._bounds()
-        _, _, below, above = over_points(jax.vmap(self._tails), jnp.clip(x, low, high), self._point)
+    @property
+    def _point_shape(self) -> Shape:
+        return self._point.shape
+
+    def _log_tail_error(self, x: Array, log_tail: Array, upper: Mask) -> Array:
+        inside = jnp.clip(x, *self.support())
+        _, _, below, above = over_points(jax.vmap(self._tails), inside, self._point)
         own = jnp.nan_to_num(jnp.where(upper, above, below), nan=-jnp.inf)
         return jnp.maximum(own, super()._log_tail_error(x, log_tail, upper))
 
@@ -168,13 +238,3 @@ def _typed(key: Array | None) -> Array:
     if key is None:
         return jax.random.key(0)
     return key if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) else jax.random.wrap_key_data(key)
-
-
-def _trace_tails(dist: Any, point: Any) -> Program | None:
-    if not isinstance(point, jax.ShapeDtypeStruct):
-        return None
-    try:
-        program = Program("dist", functools.partial(log_tails, dist), point)
-    except NotImplementedError:
-        return None
-    return program if program.output[0].shape == point.shape else None

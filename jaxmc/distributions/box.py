@@ -1,45 +1,50 @@
-"""The region of an integral, as something to draw from and as a target."""
+"""The region of an integral."""
 
-from typing import Any
-
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from jaxmc.core.arguments import as_floats, common_shape
 from jaxmc.core.host import rounded_away
-from jaxmc.core.status import Status
+from jaxmc.core.status import MonteCarloError
 from jaxmc.core.transforms import is_traced
-from jaxmc.core.types import Shape
+from jaxmc.core.types import PyTree
+from jaxmc.distributions.density import Density, sum_over_point
 from jaxmc.distributions.families.elementary import Uniform
+from jaxmc.kernels.barriers import keep_rounding
 from jaxmc.points.stream import Stream
 
 _FACTORS = 64  # Mantissas from ½ to 1 whose product cannot underflow.
 
 
-class Box(Uniform):
+class Box(Density):
     """Volume between two corners: the log density is 0 inside. It may be empty or unbounded."""
 
-    _requirement = "low <= high, neither of them NaN"
+    _broadcasts = True
 
-    def __init__(self, low: Any, high: Any) -> None:
+    def __init__(self, low: ArrayLike, high: ArrayLike) -> None:
         given = low, high
         self.low, self.high = low, high = as_floats(low=low, high=high)
         shape = common_shape(low=low.shape, high=high.shape)
         # A narrow side far from 0 would lose digits with its ends.
         lost = [rounded_away(low.dtype, "low and high", end) for end in given]
         self._rounded_away = np.broadcast_to(lost[1] - lost[0], shape)
-        if not is_traced(self):  # On the host, which spares a small integral a compiled call.
-            self._checked(None, np.where(np.less_equal(low, high), 0, Status.INVALID_PARAMETER))
+        if not is_traced(self) and not np.less_equal(low, high).all():
+            raise MonteCarloError("The region needs low <= high, neither of them NaN.")
 
     @property
-    def _name(self) -> str:
-        return "The region"
+    def _point(self) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(self._rounded_away.shape, self.low.dtype)
+
+    def uniform(self) -> Uniform:
+        return _Interior._unchecked(low=self.low, high=self.high)
 
     @property
     def _sides(self) -> Array:
         # The barrier keeps XLA from adding the correction to a constant end first.
-        return jnp.ravel(lax.optimization_barrier(self.high - self.low) + self._rounded_away)
+        return jnp.ravel(keep_rounding(self.high - self.low) + self._rounded_away)
 
     @property
     def has_volume(self) -> Array:
@@ -72,15 +77,15 @@ class Box(Uniform):
                 "proposal that covers it."
             )
 
-    def _valid(self) -> Array:
-        return jnp.all(self.low <= self.high)
+    def _status(self) -> Array:
+        return self.uniform()._status()
 
-    def _log_prob(self, x: Array) -> Array:
-        return jnp.where((x <= self.low) | (x >= self.high), -jnp.inf, jnp.zeros_like(x))
+    def _log_density(self, x: Array) -> Array:
+        outside = (x <= self.low) | (x >= self.high)
+        return sum_over_point(jnp.where(outside, -jnp.inf, jnp.zeros_like(x)))
 
-    def spread(self, stream: Stream, n: int, shape: Shape) -> tuple[Array, Array]:
-        """Points all over the region, however far it reaches, and the log volume of each."""
-        u = stream.uniform((n, *shape), self._dtype)
+    def _survey(self, stream: Stream, n: int, point: PyTree) -> tuple[Array, Array]:
+        u = stream.uniform((n, *point.shape), self.low.dtype)
         below, above = jnp.isfinite(self.low), jnp.isfinite(self.high)
         low, high = jnp.where(below, self.low, 0), jnp.where(above, self.high, 0)
         left, right = jnp.where(below, 0, (1 - u) / u), jnp.where(above, 0, u / (1 - u))
@@ -90,6 +95,15 @@ class Box(Uniform):
         return x, log_stretch.reshape(n, -1).sum(axis=1) - jnp.log(n)
 
 
+class _Interior(Uniform):
+    """Draws from a box, which may be empty."""
+
+    _name = "the region"
+
+    def valid(self) -> Array:
+        return self.low <= self.high
+
+
 def _power_of_two(exponent: Array, like: Array) -> Array:
     # Without the barrier XLA would multiply constant powers together, and overflow.
-    return lax.optimization_barrier(jnp.ldexp(jnp.ones((), like.dtype), exponent))
+    return keep_rounding(jnp.ldexp(jnp.ones((), like.dtype), exponent))

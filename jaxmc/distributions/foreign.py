@@ -8,14 +8,13 @@ import contextlib
 import inspect
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmc.core.types import Shape
-from jaxmc.distributions.base import Distribution
+from jaxmc.core.types import DistributionLike, PyTree, Shape
+from jaxmc.distributions.distribution import Distribution
 from jaxmc.special.elementary import log1mexp
 
 _COUNTS = {
@@ -32,13 +31,13 @@ _LIBRARIES = ("numpyro.", "distrax.", "tensorflow_probability.", "flowjax.")
 _SUM_TOLERANCE = 1e-4
 
 
-def sample_of(dist: Any, key: Array, shape: Shape) -> Any:
+def sample_of(dist: DistributionLike, key: Array, shape: Shape) -> PyTree:
     if "seed" in inspect.signature(dist.sample).parameters:  # Distrax, TensorFlow Probability
         return dist.sample(seed=key, sample_shape=shape)
     return dist.sample(key, shape)
 
 
-def declared_shapes(dist: Any) -> tuple[Shape, Shape] | None:
+def declared_shapes(dist: DistributionLike) -> tuple[Shape, Shape] | None:
     """The batch shape and the event shape, where points are arrays and the library gives both."""
     if "AbstractDistribution" in _kinds(dist):  # FlowJAX
         return (), tuple(dist.shape)
@@ -49,7 +48,7 @@ def declared_shapes(dist: Any) -> tuple[Shape, Shape] | None:
     return batch, event
 
 
-def is_integer_valued(dist: Any) -> bool:
+def is_integer_valued(dist: DistributionLike) -> bool:
     """Whether every draw is a whole number, whatever its dtype."""
     if isinstance(dist, Distribution):
         return False
@@ -64,7 +63,7 @@ def is_integer_valued(dist: Any) -> bool:
     return bool(_kinds(dist) & _INTEGERS)
 
 
-def may_have_atoms(dist: Any) -> bool:
+def may_have_atoms(dist: DistributionLike) -> bool:
     """False for a library's own continuous families, and for what is made of them."""
     if not type(dist).__module__.startswith(_LIBRARIES) or is_integer_valued(dist):
         return True
@@ -72,7 +71,7 @@ def may_have_atoms(dist: Any) -> bool:
     return named or any(map(may_have_atoms, _wrapped(dist) + _components(dist)))
 
 
-def may_have_valleys(dist: Any) -> bool:
+def may_have_valleys(dist: DistributionLike) -> bool:
     return (
         may_have_atoms(dist)
         or bool(_components(dist))
@@ -80,14 +79,14 @@ def may_have_valleys(dist: Any) -> bool:
     )
 
 
-def _wrapped(dist: Any) -> list[Any]:
+def _wrapped(dist: DistributionLike) -> list[DistributionLike]:
     return [getattr(dist, name) for name in ("distribution", "base_dist") if hasattr(dist, name)]
 
 
-def log_prob_of(dist: Any) -> Callable[[Any], Array]:
+def log_prob_of(dist: DistributionLike) -> Callable[[PyTree], Array]:
     """The log density of a foreign distribution, made −inf outside its support."""
 
-    def log_prob(x: Any) -> Array:
+    def log_prob(x: PyTree) -> Array:
         if isinstance(dist, Distribution):
             return jnp.asarray(dist.log_prob(x))
         if _components(dist):
@@ -104,7 +103,7 @@ def log_prob_of(dist: Any) -> Callable[[Any], Array]:
     return log_prob
 
 
-def log_tails(dist: Any, x: Array) -> list[Array]:
+def log_tails(dist: DistributionLike, x: Array) -> list[Array]:
     """log P(X ≤ x) and log P(X > x) from the best members, and the logs of their errors."""
 
     def first_of(logs: tuple[str, ...], plains: tuple[str, ...]) -> Array | None:
@@ -117,21 +116,23 @@ def log_tails(dist: Any, x: Array) -> list[Array]:
         return None
 
     if _components(dist) and not len(dist.event_shape):
-        return [_blend(dist, lambda part, x, i=i: log_tails(part, x)[i], x) for i in range(4)]
+        return [_log_mixture(dist, lambda part, x, i=i: log_tails(part, x)[i], x) for i in range(4)]
     lower = first_of(("log_cdf",), ("cdf",))
     if lower is None:
         raise NotImplementedError
-    upper = first_of(("log_survival_function",), ("sf", "survival_function"))
+    upper = first_of(("log_survival_function", "log_sf"), ("sf", "survival_function"))
     # Outside the support a library's formula may give anything.
     outside = ~_inside(dist, x) | jnp.isnan(lower)
     past = x > lax.stop_gradient(sample_of(dist, jax.random.key(0), ()))
     lower = jnp.where(outside, jnp.where(past, 0, -jnp.inf), lower)
     upper = log1mexp(lower) if upper is None else jnp.where(outside, log1mexp(lower), upper)
-    errors = (jnp.where(outside | jnp.isinf(x), -jnp.inf, _log_error(t)) for t in (lower, upper))
+    errors = (
+        jnp.where(outside | jnp.isinf(x), -jnp.inf, subtraction_error(t)) for t in (lower, upper)
+    )
     return [lower, upper, *errors]
 
 
-def _log_error(log_tail: Array) -> Array:
+def subtraction_error(log_tail: Array) -> Array:
     """A tail found by subtraction from 1 gives itself away as a multiple of the spacing there."""
     log_tail, info = lax.stop_gradient(log_tail), jnp.finfo(log_tail.dtype)
     steps = jnp.exp(log_tail) * (2 / info.epsneg)
@@ -139,7 +140,7 @@ def _log_error(log_tail: Array) -> Array:
     return jnp.where(whole | (log_tail == -jnp.inf), 0, log_tail) + math.log(info.epsneg)
 
 
-def _inside(dist: Any, x: Any) -> Array:
+def _inside(dist: DistributionLike, x: PyTree) -> Array:
     """Whether x is in the support: for each point, or for each of its elements."""
     kinds = _kinds(dist)
     if isinstance(dist, Distribution):
@@ -172,16 +173,16 @@ def _inside(dist: Any, x: Any) -> Array:
     return ~jnp.array([jnp.isnan(leaf).any() for leaf in jax.tree.leaves(free)]).any()
 
 
-def _kinds(dist: Any) -> set[str]:
+def _kinds(dist: DistributionLike) -> set[str]:
     classes = (kind for kind in type(dist).__mro__ if kind.__module__.startswith(_LIBRARIES))
     return {kind.__name__.lstrip("_") for kind in classes}
 
 
-def _numpyro_support(dist: Any) -> Any:
+def _numpyro_support(dist: DistributionLike) -> Callable[[Array], Array] | None:
     return support if callable(support := getattr(dist, "support", None)) else None
 
 
-def _is_plain_transform(dist: Any) -> bool:
+def _is_plain_transform(dist: DistributionLike) -> bool:
     """Whether the support is to be found from the base: a named family knows its own."""
     is_named = type(dist).__name__.lstrip("_") not in ("Transformed", "TransformedDistribution")
     return (
@@ -189,7 +190,7 @@ def _is_plain_transform(dist: Any) -> bool:
     )
 
 
-def _is_count(dist: Any, kinds: set[str], x: Array) -> Array:
+def _is_count(dist: DistributionLike, kinds: set[str], x: Array) -> Array:
     whole = x == jnp.floor(x)
     if not kinds & _COUNTS:
         return whole
@@ -209,7 +210,7 @@ def _by_point(holds: Array, rank: int) -> Array:
     return holds.all(axis=tuple(range(rank, holds.ndim)))
 
 
-def _components(dist: Any) -> list[Any]:
+def _components(dist: DistributionLike) -> list[DistributionLike]:
     """A mixture's components, or the one distribution that holds them all on a batch axis."""
     kinds = _kinds(dist)
     if "MixtureOfTwo" in kinds:
@@ -222,11 +223,11 @@ def _components(dist: Any) -> list[Any]:
     return []
 
 
-def _mixture_log_prob(dist: Any, x: Array) -> Array:
-    return _blend(dist, lambda part, x: log_prob_of(part)(x), x)
+def _mixture_log_prob(dist: DistributionLike, x: Array) -> Array:
+    return _log_mixture(dist, lambda part, x: log_prob_of(part)(x), x)
 
 
-def _blend(dist: Any, log_of: Callable[..., Array], x: Array) -> Array:
+def _log_mixture(dist: DistributionLike, log_of: Callable[..., Array], x: Array) -> Array:
     """log Σ wₖ exp(log_of(component k, x)), since each component has a support of its own."""
     parts, kinds = _components(dist), _kinds(dist)
     if "MixtureSameFamily" in kinds:

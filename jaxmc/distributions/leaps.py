@@ -17,7 +17,7 @@ from jax import Array, lax
 from jaxmc.core.derivatives import is_moving, moving_leaves, tangent_of, with_jvp
 from jaxmc.core.marks import smooth
 from jaxmc.core.transforms import is_traced
-from jaxmc.distributions.base import sum_over_point
+from jaxmc.distributions.density import sum_over_point
 from jaxmc.distributions.rare_classes import DEFENSIVE_SHARE, is_rare
 from jaxmc.distributions.univariate import Univariate
 from jaxmc.kernels.barriers import compute_if_any

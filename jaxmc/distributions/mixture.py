@@ -1,7 +1,7 @@
 """Finite mixtures."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 import jax
@@ -12,19 +12,21 @@ from jax.typing import ArrayLike
 from jaxmc.core.arguments import as_parameters, as_tree, float_dtype
 from jaxmc.core.derivatives import refuse
 from jaxmc.core.host import relative_to_largest
+from jaxmc.core.layout import over_points
 from jaxmc.core.marks import smooth
 from jaxmc.core.node import select
 from jaxmc.core.status import first_fault
-from jaxmc.core.types import Shape
+from jaxmc.core.types import DistributionLike, Mask, PyTree, Scalar, Shape
 from jaxmc.distributions.adapter import as_distribution
-from jaxmc.distributions.base import over_points
+from jaxmc.distributions.batched import Batched, formula
 from jaxmc.distributions.families.categorical import normalise
+from jaxmc.distributions.mixing import MOST_LOG_GAIN, choose_component, logsumexp_rows
 from jaxmc.distributions.rare_classes import DEFENSIVE_SHARE, LIFT, is_rare
 from jaxmc.distributions.univariate import Univariate
 from jaxmc.points.stream import Stream
 
 
-class Mixture(Univariate):
+class Mixture(Batched):
     """The density Σ wₖ pₖ(x)/Σ wₖ. Each draw picks one component for the whole point.
 
     A mixture of scalar distributions also has `cdf`, `sf`, `quantile` and `isf`. Estimators
@@ -40,17 +42,13 @@ class Mixture(Univariate):
         Devroye (1986), "Non-Uniform Random Variate Generation".
     """
 
-    _shown = ("weights", "components")
-    _requirement = "valid components, and finite weights >= 0 with a positive total"
-    _elementwise = False
+    requirement = "valid components, and finite weights >= 0 with a positive total"
     _jumps_inside = True
-    _sums_masses = True
-    _may_leap = True
 
-    def __init__(self, weights: ArrayLike, components: Sequence[Any]) -> None:
+    def __init__(self, weights: ArrayLike, components: Sequence[DistributionLike]) -> None:
         if not isinstance(components, Sequence) or not components:
             raise TypeError("components must be a list of one or more distributions.")
-        self.components = [as_distribution("components", c, tails=True) for c in components]
+        self.components = [as_distribution("components", c, with_cdf=True) for c in components]
         layouts = {str(jax.tree.map(jnp.shape, c._point)) for c in self.components}
         if len(layouts) > 1:
             raise ValueError(f"components must have points of one shape, not {sorted(layouts)}.")
@@ -65,6 +63,22 @@ class Mixture(Univariate):
             )
         self._validate()
 
+    def cdf(self, x: ArrayLike) -> Array:
+        """As `Univariate.cdf`. It raises a TypeError unless the components are scalar."""
+        return Univariate.cdf(self._scalar("cdf"), x)
+
+    def sf(self, x: ArrayLike) -> Array:
+        """As `Univariate.sf`. It raises a TypeError unless the components are scalar."""
+        return Univariate.sf(self._scalar("sf"), x)
+
+    def quantile(self, u: ArrayLike) -> Array:
+        """As `Univariate.quantile`. It raises a TypeError unless the components are scalar."""
+        return Univariate.quantile(self._scalar("quantile"), u)
+
+    def isf(self, u: ArrayLike) -> Array:
+        """As `Univariate.isf`. It raises a TypeError unless the components are scalar."""
+        return Univariate.isf(self._scalar("isf"), u)
+
     @property
     def _point(self) -> Any:
         def widest(*leaves: Any) -> Any:
@@ -73,10 +87,6 @@ class Mixture(Univariate):
             )
 
         return jax.tree.map(widest, *(component._point for component in self.components))
-
-    @property
-    def _point_shape(self) -> Shape:
-        return self._point.shape
 
     @property
     def _dtype(self) -> Any:
@@ -99,7 +109,7 @@ class Mixture(Univariate):
     def _has_density(self) -> bool:
         return all(component._has_density for component in self.components)
 
-    def _valid(self) -> Array:
+    def valid(self) -> Array:
         return normalise(self.weights, in_logs=False)[2]
 
     def _status(self) -> Array:
@@ -114,30 +124,23 @@ class Mixture(Univariate):
         return self._replace(components=[component._with_cuts() for component in self.components])
 
     def _log_drawn(self, points: Any) -> Array:
-        return self._blend(lambda component: component._log_drawn(points))
+        return self._mixed(component._log_drawn(points) for component in self.components)
 
     def _defensive(self, draws: int) -> Self:
         components = [c._defensive(draws) or c for c in self.components]
         return self._replace(weights=self._floored(draws, 1), components=components)
 
-    def _defensive_within(self, draws: int, low: Array, high: Array, log_mass: Array) -> Self:
-        """The same for what lies between two bounds, which has that mass."""
-        logs = jnp.stack([c._log_between(low, high, high, False)[0] for c in self._parts])
-        gains = jnp.exp(jnp.minimum(lax.stop_gradient(logs) - log_mass, 60))
-        return self._replace(weights=self._floored(draws, gains))
-
-    def _floored(self, draws: int, gains: Any) -> Array:
+    def _floored(self, draws: int, gains: Scalar) -> Array:
         """Weights at which no component is rare, if its share is `gains` times its weight."""
         weights, floor = lax.stop_gradient(self.weights), DEFENSIVE_SHARE / len(self.weights)
-        rare = is_rare(normalise(weights, in_logs=False)[0] * gains, floor, draws) & (gains > floor)
+        rare = is_rare(self._probs * gains, floor, draws) & (gains > floor)
         return jnp.where(rare, floor * weights.sum() / gains, weights)
 
     def _ratio_to(self, drawn: Self, points: Any) -> Array:
-        own, other = (normalise(one.weights, in_logs=False)[0] for one in (self, drawn))
+        own, other = self._probs, drawn._probs
         logs = [component._log_drawn(points) for component in drawn.components]
         top = lax.stop_gradient(functools.reduce(jnp.maximum, logs))
-        usable = jnp.isfinite(top)
-        heights = [jnp.exp(jnp.where(usable, one - top, 0)) for one in logs]
+        heights = [jnp.exp(jnp.where(jnp.isfinite(top), one - top, 0)) for one in logs]
         pairs = zip(self.components, drawn.components, heights, strict=True)
         above = sum(own[k] * h * c._ratio_to(d, points) for k, (c, d, h) in enumerate(pairs))
         return jnp.asarray(above / sum(other[k] * height for k, height in enumerate(heights)))
@@ -150,22 +153,16 @@ class Mixture(Univariate):
     def _refusing_leaps(self, draws: Any, n: int) -> Any:
         for component in self.components:
             draws = component._refusing_leaps(draws, n)
-        return draws
-
-    def _refusing_jumps(self, draws: Array) -> Array:
-        return functools.reduce(lambda draws, c: c._refusing_jumps(draws), self._parts, draws)
+        return refuse(draws, self.weights, _NO_PATH)
 
     def _aligned(self) -> Self:
         return self._replace(components=[component._aligned() for component in self.components])
 
-    def _choose(self, tail: Array, draws: list[Any]) -> Any:
+    def _choose(self, tail: Array, draws: list[PyTree]) -> PyTree:
         """Each point from the component that its signed tail picks."""
-        probs = normalise(lax.stop_gradient(self.weights), in_logs=False)[0]
-        below, above = jnp.cumsum(probs), lax.cumsum(probs, reverse=True)
-        chosen = draws[0]
+        index, chosen = choose_component(lax.stop_gradient(self._probs), tail), draws[0]
         for k, candidate in enumerate(draws[1:], start=1):
-            reached = jnp.where(tail > 0, tail > below[k - 1], -tail <= above[k]) & (probs[k] > 0)
-            chosen = jax.vmap(select)(reached, candidate, chosen)
+            chosen = jax.vmap(select)(index == k, candidate, chosen)
         return chosen
 
     def _transform(self, tails: Array) -> Any:
@@ -179,7 +176,7 @@ class Mixture(Univariate):
         if self._is_one_family():
             # Choose the parameters instead, and draw once.
             def spread(parameter: Array) -> Array:
-                return jnp.broadcast_to(parameter, (n, *self._point_shape))
+                return jnp.broadcast_to(parameter, (n, *self._point.shape))
 
             own = self._choose(tail, jax.tree.map(spread, self.components))
             return own._draw(stream.fold(1), 1)[0]
@@ -188,93 +185,109 @@ class Mixture(Univariate):
 
     def _is_one_family(self) -> bool:
         kinds = {(type(c), c._dtype) for c in self.components}
-        return len(kinds) == 1 and getattr(self.components[0], "_is_parametric", False)
+        return len(kinds) == 1 and self.components[0]._is_parametric
 
-    def _draw_all(self, stream: Stream, n: int, valid: Array) -> Any:
-        return refuse(super()._draw_all(stream, n, valid), self.weights, _NO_PATH)
+    def _mixed(self, logs: Iterable[Array]) -> Array:
+        return logsumexp_rows(logs, self._probs)
 
-    def _from_unit(self, u: Array) -> Any:
-        return refuse(super()._from_unit(u), self.weights, _NO_PATH)
+    @property
+    @smooth
+    def _probs(self) -> Array:
+        return normalise(self.weights, in_logs=False)[0]
 
-    def _blend(self, log_of: Callable[[Any], Array]) -> Array:
-        """log Σ wₖ exp(log_of(component k)), with a derivative at wₖ = 0 too."""
-        return self._blended([log_of(component) for component in self.components])
+    def _univariate(self) -> "ScalarMixture | None":
+        parts = [component._univariate() for component in self.components]
+        if not all(parts) or self._point.shape:
+            return None
+        return ScalarMixture._unchecked(weights=self.weights, components=parts)
 
-    def _blended(self, logs: Sequence[Array]) -> Array:
-        @smooth
-        def blend() -> Array:
-            probs = normalise(self.weights, in_logs=False)[0]
-            used = (jnp.where(p > 0, one, -jnp.inf) for p, one in zip(probs, logs, strict=True))
-            top = lax.stop_gradient(functools.reduce(jnp.maximum, used))
-            finite = jnp.isfinite(top)
-            shifted = (jnp.minimum(jnp.where(finite, one - top, 0), 60) for one in logs)
-            total = sum(p * jnp.exp(one) for p, one in zip(probs, shifted, strict=True))
-            return top + jnp.log(total)
-
-        return blend()
+    def _scalar(self, user: str) -> Univariate:
+        if (dist := self._univariate()) is None:
+            raise TypeError(f"{user} needs a mixture of scalar distributions that have a CDF.")
+        return dist
 
     def _log_density(self, points: Any) -> Array:
-        return self._blend(lambda component: component._log_density(points))
+        return self._mixed(component._log_density(points) for component in self.components)
 
-    def _log_prob(self, x: Any) -> Array:
+    @formula
+    def log_prob(self, x: Any) -> Array:
         return over_points(self._log_density, x, self._point)
 
     def _as_points(self, x: Any) -> Any:
         return super()._as_points(x) if hasattr(self._point, "shape") else as_tree("x", x)
 
-    def _require_univariate(self, user: str) -> None:
-        for component in self.components:
-            if not isinstance(component, Univariate) or getattr(self._point, "shape", None) != ():
-                raise TypeError(f"{user} needs a mixture of scalar distributions.")
-            component._require_univariate(user)
-
-    @property
-    def _parts(self) -> list[Any]:
-        """The components, where they are known to be univariate."""
-        return self.components
-
     @property
     def _may_have_atoms(self) -> bool:
         return any(component._may_have_atoms for component in self.components)
 
-    @property
-    def _tail_noise(self) -> float:
-        return max(component._tail_noise for component in self._parts)
-
-    def _landmarks(self) -> Array:
-        return jnp.concatenate([c._landmarks().astype(self._dtype) for c in self._parts])
-
-    def _atom_at(self, x: Array) -> tuple[Array, Array]:
-        probs = normalise(self.weights, in_logs=False)[0]
-        masses, drifts = map(jnp.stack, zip(*(c._atom_at(x) for c in self._parts), strict=True))
-        masses *= probs.reshape(-1, *(1,) * x.ndim)
-        heaviest = jnp.argmax(masses, axis=0, keepdims=True)
-        return masses.sum(axis=0), jnp.take_along_axis(drifts, heaviest, axis=0)[0]
-
-    def _log_between(self, low: Array, high: Array, x: Array, upper: Any) -> tuple[Array, Array]:
-        masses, errors = zip(
-            *(c._log_between(low, high, x, upper) for c in self._parts), strict=True
-        )
-        return self._blended(masses), self._blended(errors)
-
-    def _bounds(self) -> tuple[Any, Any]:
-        parts = self._parts
-        lows, highs = (
-            jnp.array(ends, self._dtype) for ends in zip(*(c._bounds() for c in parts), strict=True)
-        )
+    def support(self) -> tuple[Array, Array]:
+        ends = (component.support() for component in self.components)
+        lows, highs = jnp.array(
+            [[jnp.min(low), jnp.max(high)] for low, high in ends], self._dtype
+        ).T
         used = self.weights > 0
         return jnp.where(used, lows, jnp.inf).min(), jnp.where(used, highs, -jnp.inf).max()
 
-    def _probability(self, x: Array, upper: bool) -> Array:
-        parts = self._parts
-        probs = normalise(self.weights, in_logs=False)[0]
-        shares = [p * c._probability(x, upper) for p, c in zip(probs, parts, strict=True)]
-        return functools.reduce(jnp.add, shares) / sum(
-            probs
-        )  # Which is exactly 1 at the end of the support.
 
-    def _log_tail(self, x: Array, upper: Any) -> Array:
-        return jnp.minimum(self._blend(lambda c: c._log_tail_anywhere(x, upper)), 0)
+class ScalarMixture(Mixture, Univariate):
+    """A mixture of scalar distributions, as a distribution on the line."""
+
+    components: list[Any]  # Each is a Univariate.
+    _name = "Mixture"
+    _broadcasts = False
+    _sums_masses = True
+    _may_leap = True
+
+    @formula
+    def cdf(self, x: Array) -> Array:
+        return self._averaged([component._cdf(x) for component in self.components])
+
+    @formula
+    def sf(self, x: Array) -> Array:
+        return self._averaged([component._sf(x) for component in self.components])
+
+    def _averaged(self, parts: list[Array]) -> Array:
+        # Dividing by the same sum makes it exactly 1 at the end of the support.
+        return functools.reduce(jnp.add, map(jnp.multiply, self._probs, parts)) / sum(self._probs)
+
+    def _univariate(self) -> Self:
+        return self
+
+    @property
+    def _point_shape(self) -> Shape:
+        return self._point.shape
+
+    def _defensive_within(self, draws: int, low: Array, high: Array, log_mass: Array) -> Self:
+        """The same for what lies between two bounds, which has that mass."""
+        logs = jnp.stack([c._log_between(low, high, high, False)[0] for c in self.components])
+        gains = jnp.exp(jnp.minimum(lax.stop_gradient(logs) - log_mass, MOST_LOG_GAIN))
+        return self._replace(weights=self._floored(draws, gains))
+
+    def _refusing_jumps(self, draws: Array) -> Array:
+        return functools.reduce(lambda draws, c: c._refusing_jumps(draws), self.components, draws)
+
+    @property
+    def _tail_noise(self) -> float:
+        return max(component._tail_noise for component in self.components)
+
+    def _landmarks(self) -> Array:
+        return jnp.concatenate([c._landmarks().astype(self._dtype) for c in self.components])
+
+    def _atom_at(self, x: Array) -> tuple[Array, Array]:
+        masses, drifts = map(jnp.stack, zip(*(c._atom_at(x) for c in self.components), strict=True))
+        masses *= self._probs.reshape(-1, *(1,) * x.ndim)
+        heaviest = jnp.argmax(masses, axis=0, keepdims=True)
+        return masses.sum(axis=0), jnp.take_along_axis(drifts, heaviest, axis=0)[0]
+
+    def _log_between(self, low: Array, high: Array, x: Array, upper: Mask) -> tuple[Array, Array]:
+        masses, errors = zip(
+            *(c._log_between(low, high, x, upper) for c in self.components), strict=True
+        )
+        return self._mixed(masses), self._mixed(errors)
+
+    @formula
+    def log_tail(self, x: Array, upper: Mask) -> Array:
+        return jnp.minimum(self._mixed(c._log_tail_anywhere(x, upper) for c in self.components), 0)
 
 
 _NO_PATH = (

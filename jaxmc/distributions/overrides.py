@@ -5,9 +5,15 @@ the rest still describe the parent, and are withdrawn.
 """
 
 import inspect
-from typing import Any
+from collections.abc import Callable
+from types import FunctionType
 
-_LAW = ("sample", "log_prob", "from_uniform", "cdf", "sf", "quantile", "isf")
+from jaxmc.core.types import PyTree
+from jaxmc.distributions.distribution import Distribution
+
+_LAW = ("sample", "log_prob", "from_uniform", "from_normal", "cdf", "sf", "quantile", "isf")
+# These go with the rest, but another law would show in those first.
+_TAILS = tuple(f"{way}log_{side}" for way in ("", "inverse_") for side in ("cdf", "sf", "tail"))
 
 
 class WithdrawnError(AttributeError, TypeError):
@@ -17,24 +23,24 @@ class WithdrawnError(AttributeError, TypeError):
 class _Withdrawn:
     """Stands in for an inherited method. `super()` still reaches the parent's."""
 
-    def __init__(self, name: str, method: Any, message: str) -> None:
+    def __init__(self, name: str, method: FunctionType, message: str) -> None:
         self.name, self.method, self.message = name, method, message
 
-    def __get__(self, instance: Any, owner: Any = None) -> Any:
+    def __get__(self, instance: object, owner: type | None = None) -> Callable[..., PyTree]:
         if instance is not None and inspect.getattr_static(instance, self.name) is self:
             raise WithdrawnError(self.message)
         return self.method.__get__(instance, owner)
 
 
-def withdraw_inherited(cls: type, sample_by_uniforms: Any) -> bool:
+def withdraw_inherited(cls: type) -> bool:
     """Withdraw the methods that the overrides of `cls` outdate. Returns whether it has any."""
-    owners = {name: _owner(cls, name, sample_by_uniforms) for name in _LAW}
+    owners = {name: _owner(cls, name) for name in _LAW + _TAILS}
     inherited = {
         name: owner
         for name, owner in owners.items()
         if owner and owner.__module__.startswith("jaxmc.")
     }
-    own = [name for name, owner in owners.items() if owner and name not in inherited]
+    own = [name for name in _LAW if owners[name] and name not in inherited]
     if not own:
         return False
     parent = next(base for base in cls.__mro__ if base.__module__.startswith("jaxmc.")).__name__
@@ -44,22 +50,22 @@ def withdraw_inherited(cls: type, sample_by_uniforms: Any) -> bool:
             f"{parent} may describe another distribution. Define {name} too; if the parent's is "
             f"still right, write `{name} = mc.{parent}.{name}` in the class."
         )
-        if name == "sample" and "from_uniform" in own:
-            setattr(cls, name, sample_by_uniforms)
+        if name == "sample" and {"from_uniform", "from_normal"} & set(own):
+            setattr(cls, name, Distribution.sample)
         else:
             setattr(cls, name, _Withdrawn(name, vars(owner)[name], message))
     return True
 
 
-def require_not_withdrawn(dist: Any, name: str) -> None:
+def require_not_withdrawn(dist: object, name: str) -> None:
     if isinstance(member := inspect.getattr_static(dist, name, None), _Withdrawn):
         raise WithdrawnError(member.message)
 
 
-def _owner(cls: type, name: str, stand_in: Any) -> type | None:
+def _owner(cls: type, name: str) -> type | None:
     """The class whose own body defines the method."""
     for base in cls.__mro__:
         member = vars(base).get(name)
-        if member is not None and member is not stand_in and not isinstance(member, _Withdrawn):
+        if callable(member) and member is not Distribution.sample:
             return base
     return None

@@ -10,12 +10,14 @@ import numpy as np
 from jax import Array, lax
 
 from jaxmc.core.arguments import float_dtype
-from jaxmc.core.derivatives import implicit, with_slopes
+from jaxmc.core.derivatives import elementwise, implicit
+from jaxmc.core.layout import over_points
 from jaxmc.core.marks import smooth
-from jaxmc.core.types import Shape
-from jaxmc.distributions.base import Distribution, over_points
+from jaxmc.core.types import Mask, Scalar, Shape
+from jaxmc.distributions.batched import formula
 from jaxmc.distributions.leaps import refuse_leaps
-from jaxmc.distributions.univariate import Univariate, just_below, signed_tail
+from jaxmc.distributions.line import just_below
+from jaxmc.distributions.univariate import Univariate
 from jaxmc.kernels.compiled import compiled
 from jaxmc.kernels.search import first_float
 from jaxmc.points.signed import from_unit, to_unit
@@ -33,7 +35,7 @@ _LANDMARKS = 512
 
 def from_quantile(
     quantile: Function, *, isf: Function | None = None, log_prob: Function | None = None
-) -> Distribution:
+) -> Univariate:
     """The distribution of X = F⁻¹(U), for your own F⁻¹.
 
     The functions are traced now, so later changes to what they close over do not reach the result.
@@ -56,7 +58,7 @@ def from_quantile(
 
 
 class FromQuantile(Univariate):
-    _requirement = "a quantile function that is finite on (0, 1) and never decreases"
+    requirement = "a quantile function that is finite on (0, 1) and never decreases"
     _jumps_inside = True
 
     def __init__(self, quantile: Function, isf: Function | None, log_prob: Function | None) -> None:
@@ -70,7 +72,6 @@ class FromQuantile(Univariate):
         self._below = Program("quantile", quantile, levels) if point.shape else first
         self._above = None if isf is None else Program("isf", isf, levels)
         self._density = None if log_prob is None else Program("log_prob", log_prob, self._point)
-        self._validate()
 
     @property
     def _name(self) -> str:
@@ -99,12 +100,12 @@ class FromQuantile(Univariate):
     def _map(self, program: Program, x: Array) -> Array:
         return over_points(jax.vmap(program), x, self._point)
 
-    def _valid(self) -> Array:
+    def valid(self) -> Array:
         levels = from_unit(jnp.linspace(0.02, 0.98, 16, dtype=self._dtype))
         x = self._quantile(levels.reshape(-1, *(1,) * len(self._point_shape)))
         return jnp.isfinite(x).all() & (x[1:] >= x[:-1]).all()
 
-    def _bounds(self) -> tuple[Any, Any]:
+    def support(self) -> tuple[Scalar, Scalar]:
         ends = (self._below(jnp.full(self._point_shape, u, self._dtype)) for u in (0, 1))
         low, high = (lax.stop_gradient(end).astype(self._dtype) for end in ends)
         return jnp.where(jnp.isnan(low), -jnp.inf, low), jnp.where(jnp.isnan(high), jnp.inf, high)
@@ -116,10 +117,8 @@ class FromQuantile(Univariate):
         above, below = (self._map(side, size) for side in (self._above, self._below))
         return jnp.where(upper, above, below).astype(self._point.dtype)
 
-    def _invert(self, log_tail: Array, upper: Array) -> Array:
-        return self._quantile(signed_tail(log_tail, upper))
-
-    def _log_tail(self, x: Array, upper: Any) -> Array:
+    @formula
+    def log_tail(self, x: Array, upper: Mask) -> Array:
         def excess(size: Array, given: tuple["FromQuantile", Array, Array]) -> Array:
             tail = jnp.where(given[2], -size, size)
             tail = jnp.where(size > 0.5, tail - jnp.sign(tail), tail)
@@ -142,11 +141,11 @@ class FromQuantile(Univariate):
             root = _with_slope(root, total, jnp.where(in_gap, jnp.nan, 0).astype(root.dtype))
         return log(root)
 
-    def _probability(self, x: Array, upper: bool) -> Array:
+    def _log_probability(self, x: Array, upper: Mask) -> Array:
         steps = self._may_have_atoms
-        return super()._probability(self._compared_with_parameters(x) if steps else x, upper)
+        return super()._log_probability(self._compared_with_parameters(x) if steps else x, upper)
 
-    def _log_tail_error(self, x: Array, log_tail: Array, upper: Array) -> Array:
+    def _log_tail_error(self, x: Array, log_tail: Array, upper: Mask) -> Array:
         rounded = upper & (self._above is None)
         return jnp.where(rounded, 0, log_tail) + math.log(jnp.finfo(self._dtype).epsneg)
 
@@ -197,7 +196,8 @@ class FromQuantile(Univariate):
     def _refusing_jumps(self, draws: Array) -> Array:
         return draws if self._discrete else refuse_leaps(draws, self, _leaking)
 
-    def _log_prob(self, x: Array) -> Array:
+    @formula
+    def log_prob(self, x: Array) -> Array:
         if self._density is None:
             raise TypeError("This use needs a density: give from_quantile its log_prob.")
         return self._map(self._density, x)
@@ -207,7 +207,7 @@ class FromQuantile(Univariate):
         return jax.tree.map(lambda _: self._discrete or (doubtful and not asserted), self)
 
 
-_with_slope = with_slopes(lambda x, _, __: x, lambda _, __, slope: (1, slope, 0))
+_with_slope = elementwise(lambda x, _, __: x, lambda *args: (1, args[-1], 0))
 
 
 def _is_jump(before: Array, start: Array, stop: Array, after: Array) -> Array:

@@ -1,6 +1,8 @@
 """Targets: a log density, from a function or from a distribution."""
 
-from typing import Any, TypeGuard, TypeVar
+from collections.abc import Callable
+from types import MethodType
+from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +12,12 @@ from jaxmc.core.layout import shapes_of
 from jaxmc.core.node import select
 from jaxmc.core.status import MonteCarloError, Status, first_fault, flag
 from jaxmc.core.transforms import is_traced
-from jaxmc.distributions.adapter import as_distribution, is_built_in
-from jaxmc.distributions.base import Batched, Distribution
+from jaxmc.core.types import DistributionLike, PyTree, TargetLike
+from jaxmc.distributions.adapter import SAMPLERS, as_distribution, defines, is_built_in, is_custom
+from jaxmc.distributions.batched import Batched
+from jaxmc.distributions.box import Box
+from jaxmc.distributions.density import Density
+from jaxmc.distributions.distribution import Distribution
 from jaxmc.distributions.foreign import declared_shapes, log_prob_of, sample_of
 from jaxmc.distributions.overrides import require_not_withdrawn
 from jaxmc.distributions.quantile import FromQuantile
@@ -33,10 +39,10 @@ _UNWEIGHTED_ATOM = (
 )
 
 
-class LogDensity(Batched):
+class LogDensity(Density):
     """A user's log density, up to a constant. It cannot be drawn from."""
 
-    def __init__(self, name: str, fn: Any, point: Any) -> None:
+    def __init__(self, name: str, fn: Callable[[PyTree], Array], point: Any) -> None:
         self.program = scalar_program(name, fn, point)
 
     def _log_density(self, points: Any) -> Array:
@@ -44,7 +50,7 @@ class LogDensity(Batched):
         return values if jnp.issubdtype(values.dtype, jnp.floating) else values.astype(float)
 
 
-def scalar_program(name: str, fn: Any, point: Any) -> Program:
+def scalar_program(name: str, fn: Callable[[PyTree], Array], point: Any) -> Program:
     """The trace of a function that must give one real number."""
     program = Program(name, fn, point)
     output = program.output
@@ -60,11 +66,11 @@ def scalar_program(name: str, fn: Any, point: Any) -> Program:
 
 
 def as_target(
-    target: Any, point: Any, name: str = "target", source: Batched | None = None
-) -> Batched:
+    target: TargetLike, point: Any, name: str = "target", source: Batched | None = None
+) -> Density:
     """A target for points like `point`, which are drawn from `source` if that is known."""
     if getattr(target, "__func__", None) is Batched.log_prob:
-        owner = target.__self__
+        owner = cast(MethodType, target).__self__
         target = owner if is_built_in(owner) and owner._may_have_atoms else target
     require_not_withdrawn(target, "log_prob")
     if not hasattr(target, "log_prob"):
@@ -74,21 +80,25 @@ def as_target(
                 f"{type(target).__name__}."
             )
         return LogDensity(name, target, point)
-    if (own := _misfit(target, point)) is not None:
-        raise ValueError(
-            f"{name} has points of shape {own}, but the draws have shape {shapes_of(point)}."
-        )
+    target = target._compilable() if is_custom(target) else target
+    require_fit(name, target, point)
     if is_built_in(target):
         return _with_atoms_reached(target, source) if name == "target" else target
     # Draws from the target can show that the proposal misses part of it.
-    if source is not None and not source._covers_space and hasattr(target, "sample"):
+    if (
+        source is not None
+        and not source._covers_space
+        and any(defines(target, m) for m in SAMPLERS)
+    ):
         adapted = as_distribution(name, target)
         if shapes_of(adapted._point) == shapes_of(point) and not adapted._discrete:
             return adapted
     return LogDensity(name, lambda x: log_prob_of(target)(x).sum(), point)
 
 
-def as_target_and_proposal(target: Any, proposal: Any, key: Array) -> tuple[Batched, Batched]:
+def as_target_and_proposal(
+    target: TargetLike, proposal: DistributionLike, key: Array
+) -> tuple[Density, Batched]:
     source = as_distribution("proposal", proposal, key)
     if not source._has_density:
         require_not_withdrawn(proposal, "log_prob")
@@ -96,27 +106,27 @@ def as_target_and_proposal(target: Any, proposal: Any, key: Array) -> tuple[Batc
     return as_target(target, source._point, source=source), source
 
 
-class _Checked(Batched):
+class _Checked(Density):
     """A target, and a fault that it has in this use."""
 
-    def __init__(self, target: Batched, fault: Array) -> None:
+    def __init__(self, target: Density, fault: Array) -> None:
         self.target, self.fault = target, fault
 
     @property
-    def _point(self) -> Any:
-        return self.target._point
+    def _discrete(self) -> bool:
+        return self.target._discrete
 
     def _status(self) -> Array:
         return first_fault(self.target._status(), self.fault)
 
-    def _draw(self, stream: Stream, n: int) -> Any:
-        return self.target._draw(stream, n)
+    def _survey(self, stream: Stream, n: int, point: PyTree) -> tuple[PyTree, Array] | None:
+        return self.target._survey(stream, n, point)
 
     def _log_density(self, points: Any) -> Array:
         return self.target._log_density(points)
 
 
-def _with_atoms_reached(target: Any, source: Batched | None) -> Batched:
+def _with_atoms_reached(target: Batched, source: Batched | None) -> Density:
     """Refuse a target with an atom, which no density shows, unless the proposal has it too."""
     checked = _sharing_atoms(target, source, target, _MISSED_ATOM)
     if isinstance(source, FromQuantile):  # Unlike a table's, a user's log_prob leaves atoms out.
@@ -124,25 +134,18 @@ def _with_atoms_reached(target: Any, source: Batched | None) -> Batched:
     return checked
 
 
-def _sharing_atoms(dist: Batched, other: Batched | None, target: Batched, message: str) -> Batched:
+def _sharing_atoms(dist: Batched, other: Batched | None, target: Density, message: str) -> Density:
     """`target`, with a fault unless `other` has every atom of `dist`."""
-    if not (dist._may_have_atoms and _is_on_the_line(dist)):
+    if not dist._may_have_atoms or (own := dist._univariate()) is None:
         return target
-    alike = other if _is_on_the_line(other) and other._point_shape == dist._point_shape else None
-    missed = _misses_an_atom(*lax.stop_gradient((dist, alike)))
+    alike = other._univariate() if other else None
+    alike = alike if alike and alike._point_shape == own._point_shape else None
+    missed = _misses_an_atom(*lax.stop_gradient((own, alike)))
     if is_traced(missed):
         return _Checked(target, flag(missed, Status.SUPPORT_MISMATCH))
     if missed:
         raise MonteCarloError(message.format(dist._name))
     return target
-
-
-def _is_on_the_line(dist: Any) -> TypeGuard[Univariate]:
-    try:
-        dist._require_univariate("")
-    except (AttributeError, TypeError):
-        return False
-    return True
 
 
 @compiled()
@@ -168,15 +171,21 @@ def away_from_zero(parameters: T, points: Any, alive: Array) -> tuple[T, Any]:
     return select(place >= 0, parameters, lax.stop_gradient(parameters)), jax.tree.map(swap, points)
 
 
-def _misfit(target: Any, point: Any) -> Any:
+def require_fit(name: str, target: DistributionLike, point: PyTree) -> None:
+    if (own := _misfit(target, point)) is not None:
+        raise ValueError(
+            f"{name} has points of shape {own}, but the draws have shape {shapes_of(point)}."
+        )
+
+
+def _misfit(target: TargetLike, point: Any) -> Any:
     """The shape of the target's points, if they are known not to fit the draws; else None."""
     fixed: int | None  # How many axes must match exactly; None for all of them.
     if declared := declared_shapes(target):
         own, fixed = declared[0] + declared[1], len(declared[1])
-    elif is_built_in(target):
-        own = shapes_of(target._point)
-        fixed = 0 if isinstance(target, Univariate) and target._elementwise else None
-    elif _can_draw(target):
+    elif isinstance(target, Box) or is_built_in(target):
+        own, fixed = shapes_of(target._point), 0 if target._broadcasts else None
+    elif isinstance(target, Distribution) and any(defines(target, name) for name in SAMPLERS):
         own, fixed = shapes_of(jax.eval_shape(lambda: sample_of(target, jax.random.key(0), ()))), 0
         if not (isinstance(own, tuple) and hasattr(point, "shape")):
             return None  # Its log_prob may well take a dict for a named tuple.
@@ -189,10 +198,3 @@ def _misfit(target: Any, point: Any) -> Any:
     # Parameters broadcast against a point, but for the axes of one event.
     pairs = enumerate(zip(own[::-1], point.shape[::-1], strict=False))
     return None if all(a == b or (a == 1 and i >= fixed) for i, (a, b) in pairs) else own
-
-
-def _can_draw(target: Any) -> bool:
-    """Whether it is a user's own distribution with a sampler."""
-    if not isinstance(target, Distribution) or not hasattr(target, "sample"):
-        return False
-    return type(target).sample is not Distribution.sample or hasattr(target, "from_uniform")

@@ -13,19 +13,15 @@ from jaxmc.core.host import finer_than
 from jaxmc.core.marks import kinked, smooth
 from jaxmc.core.status import MonteCarloError, first_fault
 from jaxmc.core.transforms import is_traced, standard_promotion
-from jaxmc.core.types import Shape
-from jaxmc.distributions.adapter import Adapter, as_distribution
-from jaxmc.distributions.families.elementary import strictly_between
+from jaxmc.core.types import DistributionLike, Mask, Shape
+from jaxmc.distributions.adapter import as_distribution
+from jaxmc.distributions.batched import Batched, formula
+from jaxmc.distributions.inversion import by_search
 from jaxmc.distributions.leaps import Leaping
+from jaxmc.distributions.line import LARGEST_COUNT, as_integer, just_below, strictly_between
 from jaxmc.distributions.tables.constructors import restricted_table
 from jaxmc.distributions.tables.table import Table
-from jaxmc.distributions.univariate import (
-    LARGEST_COUNT,
-    Univariate,
-    as_integer,
-    just_below,
-    signed_tail,
-)
+from jaxmc.distributions.univariate import Univariate
 from jaxmc.distributions.window import MOST_ERROR, Window, window_of
 from jaxmc.kernels.barriers import compute_if_any, materialize
 from jaxmc.kernels.compiled import compiled
@@ -53,20 +49,19 @@ class Truncated(Leaping):
         Devroye (1986), "Non-Uniform Random Variate Generation".
     """
 
-    _shown = ("dist", "low", "high")
-    _requirement = (
+    requirement = (
         "a valid dist, and low < high with enough of its mass between them for its CDF to resolve. "
         "For a thinner slice, use float64, or from_log_density with these bounds"
     )
-    dist: Any
+    dist: Any  # A Univariate, with more members if it sums its masses.
     low: Array
     high: Array
     _known: Window | None = None
 
-    def __init__(self, dist: Any, low: ArrayLike = -np.inf, high: ArrayLike = np.inf) -> None:
-        parent = as_distribution("dist", dist, tails=True)
-        if not isinstance(parent, Univariate):
-            raise TypeError(f"dist must be a one-dimensional distribution, not {parent._name}.")
+    def __init__(
+        self, dist: DistributionLike, low: ArrayLike = -np.inf, high: ArrayLike = np.inf
+    ) -> None:
+        parent = as_distribution("dist", dist, with_cdf=True)
         start, stop = as_parameters(parent._dtype, low=low, high=high)
         common_shape(low=start.shape, high=stop.shape)
         if isinstance(parent, Truncated):
@@ -74,8 +69,8 @@ class Truncated(Leaping):
             start, stop = jnp.maximum(start, parent.low), jnp.minimum(stop, parent.high)
             parent = parent.dist
         self.dist, self.low, self.high = _resolving(parent, start, stop), start, stop
-        self._validate()
         if self._discrete and not is_traced(self):
+            self._validate()
             _require_exact(self, low, high)
 
     @property
@@ -114,7 +109,7 @@ class Truncated(Leaping):
     def _tail_noise(self) -> float:
         return self.dist._tail_noise
 
-    def _valid(self) -> Array:
+    def valid(self) -> Array:
         window = self._window()
         resolved = jnp.isfinite(window.log_mass) & (window.error < MOST_ERROR)
         return jnp.all((self.low <= self.high) & resolved)
@@ -122,8 +117,8 @@ class Truncated(Leaping):
     def _status(self) -> Array:
         return first_fault(self.dist._status(), super()._status())
 
-    def _bounds(self) -> tuple[Any, Any]:
-        low, high = self.dist._bounds()
+    def support(self) -> tuple[Array, Array]:
+        low, high = self.dist.support()
         low, high = (
             jnp.where(self.low < low, low, self.low),
             jnp.where(self.high > high, high, self.high),
@@ -150,7 +145,7 @@ class Truncated(Leaping):
     def _ratio_to(self, drawn: Self, points: Array) -> Array:
         if not self.dist._sums_masses or self._point_shape:
             return super()._ratio_to(drawn, points)
-        drawn = drawn._measured()
+        drawn = drawn._prepared()
         logs = drawn._window().log_mass - self._window().log_mass - drawn._log_redrawn(points)
         return self.dist._ratio_to(drawn.dist, points) * jnp.exp(logs)
 
@@ -166,7 +161,7 @@ class Truncated(Leaping):
     def _landmarks(self) -> Array:
         own, given = super()._landmarks(), self.dist._landmarks()
         given = given.reshape(len(given), *(1,) * (own.ndim - given.ndim), *given.shape[1:])
-        given = jnp.broadcast_to(jnp.clip(given, *self._bounds()), (len(given), *self._point_shape))
+        given = jnp.broadcast_to(jnp.clip(given, *self.support()), (len(given), *self._point_shape))
         own = jnp.sort(own, axis=0)
         thirds = [own[:-1] * (1 - t) + own[1:] * t for t in (1 / 3, 2 / 3)]
         return jnp.concatenate([own, *thirds, given.astype(own.dtype)])
@@ -176,20 +171,19 @@ class Truncated(Leaping):
         inside = (x >= self.low) & (x <= self.high)
         return jnp.where(inside, mass * jnp.exp(-self._window().log_mass), 0), drift
 
-    def _measured(self) -> Self:
-        """A copy for one computation, which finds its window once."""
+    def _prepared(self) -> Self:
         return self._replace(_known=self._window())
 
     def _transform(self, signed: Array) -> Array:
-        return Leaping._transform(self._measured(), signed)
+        return Leaping._transform(self._prepared(), signed)
 
     def _draw(self, stream: Stream, n: int) -> Array:
-        return Leaping._draw(self._measured(), stream, n)
+        return Leaping._draw(self._prepared(), stream, n)
 
     def _window(self) -> Window:
         if self._known is not None:
             return self._known
-        low, high = (jnp.broadcast_to(end, self._point_shape) for end in self._bounds())
+        low, high = (jnp.broadcast_to(end, self._point_shape) for end in self.support())
         if self._discrete:
             return smooth(window_of)(self.dist, low, as_integer(low) - 1, as_integer(high))
         if self._may_have_atoms:  # Its CDF may jump, and there may be an atom at `low`.
@@ -197,11 +191,12 @@ class Truncated(Leaping):
         vouch = smooth if self.dist._covers_space else kinked  # A bound may leave the support.
         return vouch(window_of)(self.dist, low, low, high)
 
-    def _log_prob(self, x: Array) -> Array:
+    @formula
+    def log_prob(self, x: Array) -> Array:
         outside = (x < self.low) | (x > self.high)
         return jnp.where(outside, -jnp.inf, self.dist._log_prob(x) - self._window().log_mass)
 
-    def _log_between(self, low: Array, high: Array, x: Array, upper: Any) -> tuple[Array, Array]:
+    def _log_between(self, low: Array, high: Array, x: Array, upper: Mask) -> tuple[Array, Array]:
         window = self._window()
         low, high, x = (
             jnp.where(
@@ -212,23 +207,21 @@ class Truncated(Leaping):
         log_mass, log_error = self.dist._log_between(low, high, x, upper)
         return log_mass - window.log_mass, log_error - window.log_mass
 
-    def _log_tail(self, x: Array, upper: Any) -> Array:
+    @formula
+    def log_tail(self, x: Array, upper: Mask) -> Array:
         window = self._window()
         log_mass = self.dist._log_between(window.before, window.high, x, upper)[0]
         log_tail = jnp.where(log_mass > window.log_mass, 0, log_mass - window.log_mass)
-        low, high = (jnp.where(window.narrow, end, i) for i, end in enumerate(self._bounds()))
+        low, high = (jnp.where(window.narrow, end, i) for i, end in enumerate(self.support()))
         t = jnp.where(window.narrow, jnp.where(upper, high - x, x - low) / (high - low), 0.5)
         tilted = t - jnp.where(upper, -0.5, 0.5) * window.rise * t * (1 - t)
         return jnp.where(window.narrow, log(tilted), log_tail)
 
-    def _invert(self, log_tail: Array, upper: Array) -> Array:
-        return self._quantile(signed_tail(log_tail, upper))
-
     def _quantile(self, tail: Array) -> Array:
-        window, (low, high) = self._window(), self._bounds()
+        window, (low, high) = self._window(), self.support()
         u, v = to_unit(tail), to_unit(-tail)
         if self.dist._sums_masses:  # A level of the parent's CDF could not resolve a valley.
-            x = Univariate._invert(self._replace(_known=window), log(abs(tail)), tail < 0)
+            x = by_search(self._replace(_known=window), log(abs(tail)), tail < 0)
         else:
             x = self._by_parent(window, u, v)
         if self._discrete:
@@ -253,16 +246,22 @@ class Truncated(Leaping):
         sides = materialize(lambda: [side(beyond) for beyond in window.outside])
         upper = jnp.exp(window.outside[0]) + jnp.exp(window.log_mass) * u > 0.5
         top, outside, inside = (jnp.where(upper, b, a) for a, b in zip(*sides, strict=True))
-        return self.dist._invert(top + log(outside + inside * jnp.where(upper, v, u)), upper)
+        return self.dist._inverse_log_tail(
+            top + log(outside + inside * jnp.where(upper, v, u)), upper
+        )
 
 
-def _resolving(parent: Univariate, low: Array, high: Array) -> Univariate:
+def _resolving(given: Batched, low: Array, high: Array) -> Univariate:
     """`parent`, or a table of its density between the bounds if its CDF cannot resolve them."""
-    scalar = not (low.shape or high.shape) and getattr(parent._point, "shape", None) == ()
-    can_tabulate = scalar and parent._has_density and not parent._discrete
-    if can_tabulate and isinstance(parent, Adapter) and parent._tails is None:
-        return restricted_table(parent, low, high, checked=True)
-    parent._require_univariate("Truncated")
+    scalar = not (low.shape or high.shape) and getattr(given._point, "shape", None) == ()
+    can_tabulate = scalar and given._has_density and not given._discrete
+    if (parent := given._univariate()) is None:
+        if can_tabulate:
+            return restricted_table(given, low, high, checked=True)
+        raise TypeError(
+            f"Truncated needs a one-dimensional distribution with a CDF, which {given._name} is "
+            "not. For a density alone, use from_log_density."
+        )
     common_shape(dist=parent._point_shape, low=low.shape, high=high.shape)
     if not (can_tabulate and parent._tail_noise):
         return parent

@@ -1,5 +1,6 @@
 """One-dimensional distributions: tails and their inverses, in logs."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
@@ -11,74 +12,276 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxmc.core.arguments import as_floats, common_shape
-from jaxmc.core.derivatives import implicit, poison
+from jaxmc.core.derivatives import poison
 from jaxmc.core.host import finer_than
 from jaxmc.core.marks import kinked, smooth
-from jaxmc.core.types import Shape
-from jaxmc.distributions.base import Batched, evaluate
-from jaxmc.kernels.batching import in_batches, in_long_rows, in_place
-from jaxmc.kernels.search import first_float, first_integer
-from jaxmc.kernels.sizes import LONG_LOOP, batch_elements, pad_to_vector_width
-from jaxmc.kernels.sums import everywhere
-from jaxmc.points.signed import from_unit
+from jaxmc.core.types import Mask, Shape
+from jaxmc.distributions.batched import Batched, evaluate
+from jaxmc.distributions.inversion import by_search
+from jaxmc.distributions.line import as_integer, inner_point
+from jaxmc.kernels.batching import in_batches
+from jaxmc.kernels.sizes import batch_elements
+from jaxmc.points.signed import from_unit, signed_tail
 from jaxmc.points.stream import Stream
-from jaxmc.special.elementary import log
+from jaxmc.special.elementary import log, log1mexp, log_share
 
-LARGEST_COUNT = 2**31 - 2
 _COMPLEMENT_ACCURACY = 0.01
 _ITERATING = 16  # About how many arrays an iteration holds.
 
 
 class Univariate(Batched):
-    """A distribution on the line for each element of its parameters.
+    """A distribution on the line, for each element of its parameters.
 
-    A subclass gives `_log_tail`, and `_invert` or `_quantile` if it can do better than bisection.
+    A subclass defines `log_prob`, `log_cdf` and `log_sf`, element by element. Draws are then
+    F⁻¹(U), found from the nearer tail in logs, with the implicit derivative dx = −dF(x)/p(x). It
+    gets `sample`, `cdf`, `sf`, `quantile` and `isf`, and works with `Truncated`, Sobol points,
+    `mesh=` and `rare_event`. The three are checked against each other. It may also define:
+
+    - `support` and `valid`, as methods, properties or plain values, and `requirement`;
+    - `discrete = True`, for a distribution on the integers;
+    - `inverse_log_cdf` and `inverse_log_sf`, without which each draw takes a bisection;
+    - `log_tail` or `inverse_log_tail` in place of a pair, where one formula serves both tails;
+    - a faster sampler, as `sample`, `from_normal` or `from_uniform`.
+
+    Examples:
+        >>> class Logistic(mc.Univariate):
+        ...     def __init__(self, loc):
+        ...         self.loc = loc
+        ...     def log_cdf(self, x):
+        ...         return jax.nn.log_sigmoid(x - self.loc)
+        ...     def log_sf(self, x):
+        ...         return jax.nn.log_sigmoid(self.loc - x)
+        ...     def log_prob(self, x):
+        ...         return self.log_cdf(x) + self.log_sf(x)
+        >>> round(float(Logistic(1.0).isf(1e-20)), 3)  # 1 + 20 log 10
+        47.052
+
+    References:
+        Figurnov, Mohamed and Mnih (2018), "Implicit reparameterization gradients".
     """
 
-    _closed_form: ClassVar[bool] = False  # Whether `_quantile` is one short elementwise formula.
+    discrete: ClassVar[bool] = False
+    """Whether its mass is on the integers. Draws are then int32."""
+
+    _built_in = False
+    _broadcasts = True
     _sums_masses: ClassVar[bool] = False  # Whether `_log_between` does better than the two tails.
-    _elementwise: ClassVar[bool] = True  # Whether `_log_prob` keeps the axes of a point.
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if (initialize := vars(cls).get("__init__")) is None:
+            return
+
+        @functools.wraps(initialize)
+        def validating(self: Univariate, *args: object, **kwargs: object) -> None:
+            initialize(self, *args, **kwargs)
+            # A user's subclass may have more to set after its parent's constructor.
+            if vars(cls).get("_built_in") or (
+                type(self).__init__ is validating and not cls._built_in
+            ):
+                self._compilable()._validate()
+
+        cls.__init__ = validating  # type: ignore[assignment]
 
     def cdf(self, x: ArrayLike) -> Array:
-        """P(X ≤ x)."""
-        self._require_univariate("cdf")
-        return self._checked(*evaluate(self, "_cdf", self._as_points(x)))
+        """P(X ≤ x).
+
+        Args:
+            x: Points, which broadcast against the parameters.
+
+        Returns:
+            The probability at each.
+
+        Raises:
+            ValueError: If the shapes do not broadcast.
+            MonteCarloError: If a parameter is invalid. Under `jit` the result is NaN instead.
+        """
+        return self._at_points("_cdf", x)
 
     def sf(self, x: ArrayLike) -> Array:
-        """P(X > x), without the cancellation in 1 − cdf(x)."""
-        self._require_univariate("sf")
-        return self._checked(*evaluate(self, "_sf", self._as_points(x)))
+        """P(X > x), without the cancellation in 1 − cdf(x).
+
+        Args:
+            x: Points, which broadcast against the parameters.
+
+        Returns:
+            The probability at each.
+
+        Raises:
+            ValueError: If the shapes do not broadcast.
+            MonteCarloError: If a parameter is invalid. Under `jit` the result is NaN instead.
+        """
+        return self._at_points("_sf", x)
 
     def quantile(self, u: ArrayLike) -> Array:
-        """inf{x: cdf(x) ≥ u}, as a float; NaN unless 0 ≤ u ≤ 1."""
-        return self._at_levels("quantile", u, upper=False)
+        """inf{x: cdf(x) ≥ u}.
+
+        Args:
+            u: Probabilities, which broadcast against the parameters.
+
+        Returns:
+            The point for each, as a float; NaN unless 0 ≤ u ≤ 1.
+
+        Raises:
+            ValueError: If the shapes do not broadcast.
+            MonteCarloError: If a parameter is invalid. Under `jit` the result is NaN instead.
+        """
+        return self._compilable()._at_levels(u, upper=False)
 
     def isf(self, u: ArrayLike) -> Array:
-        """inf{x: sf(x) ≤ u}, which stays accurate far in the upper tail."""
-        return self._at_levels("isf", u, upper=True)
+        """inf{x: sf(x) ≤ u}, which stays accurate far in the upper tail.
+
+        Args:
+            u: Probabilities, which broadcast against the parameters.
+
+        Returns:
+            The point for each, as a float; NaN unless 0 ≤ u ≤ 1.
+
+        Raises:
+            ValueError: If the shapes do not broadcast.
+            MonteCarloError: If a parameter is invalid. Under `jit` the result is NaN instead.
+        """
+        return self._compilable()._at_levels(u, upper=True)
+
+    def log_tail(self, x: ArrayLike, upper: ArrayLike) -> Array:
+        """log P(X > x) where `upper`, else log P(X ≤ x), even where the probability underflows.
+
+        Args:
+            x: Points, which broadcast against the parameters.
+            upper: For each, which tail.
+
+        Returns:
+            The log probability at each. Your own method is asked only inside the support.
+
+        Raises:
+            ValueError: If the shapes do not broadcast.
+            MonteCarloError: If a parameter is invalid. Under `jit` the result is NaN instead.
+        """
+        return self._at_points(
+            "_log_probability", x, np.asarray(upper) if isinstance(upper, list) else upper
+        )
+
+    def log_cdf(self, x: ArrayLike) -> Array:
+        """log P(X ≤ x): `log_tail` with `upper=False`."""
+        return self.log_tail(x, False)
+
+    def log_sf(self, x: ArrayLike) -> Array:
+        """log P(X > x): `log_tail` with `upper=True`."""
+        return self.log_tail(x, True)
+
+    def inverse_log_tail(self, log_p: ArrayLike, upper: ArrayLike) -> Array:
+        """The point at which `log_tail` is `log_p`.
+
+        Args:
+            log_p: Log probabilities, which broadcast against the parameters.
+            upper: For each, which tail.
+
+        Returns:
+            The point for each; NaN unless log_p ≤ 0. Your own method is asked only up to log ½.
+
+        Raises:
+            ValueError: If the shapes do not broadcast.
+            MonteCarloError: If a parameter is invalid. Under `jit` the result is NaN instead.
+        """
+        dist, upper = self._compilable(), np.asarray(upper) if isinstance(upper, list) else upper
+        (log_p,) = as_floats(dist._dtype, log_p=log_p)
+        common_shape(log_p=log_p.shape, upper=np.shape(upper), **{"a point": dist._point_shape})
+        return dist._checked(*evaluate(dist, "_at_log_level", log_p, upper))
+
+    def inverse_log_cdf(self, log_p: ArrayLike) -> Array:
+        """The point at which `log_cdf` is `log_p`: `inverse_log_tail` with `upper=False`."""
+        return self.inverse_log_tail(log_p, False)
+
+    def inverse_log_sf(self, log_p: ArrayLike) -> Array:
+        """The point at which `log_sf` is `log_p`: `inverse_log_tail` with `upper=True`."""
+        return self.inverse_log_tail(log_p, True)
+
+    def _compilable(self) -> "Univariate":
+        from jaxmc.distributions.custom import Custom  # It is a subclass.
+
+        return self if self._built_in else Custom.of(self)
+
+    def _univariate(self) -> Self:
+        return self
 
     @property
     def _point_shape(self) -> Shape:
-        return np.broadcast_shapes(*(getattr(self, name).shape for name in self._shown))
+        return np.broadcast_shapes(*(getattr(self, name).shape for name in self._parameters))
 
     @property
-    def _point(self) -> Any:
-        return jax.ShapeDtypeStruct(self._point_shape, getattr(self, self._shown[0]).dtype)
+    def _point(self) -> jax.ShapeDtypeStruct:
+        dtype = jnp.int32 if self.discrete else getattr(self, self._parameters[0]).dtype
+        return jax.ShapeDtypeStruct(self._point_shape, dtype)
 
     @property
     def _is_parametric(self) -> bool:
-        """Whether it holds nothing but parameters that broadcast against a point."""
-        return all(isinstance(value, jax.Array | np.ndarray) for value in vars(self).values())
+        return all(isinstance(value, Array | np.ndarray) for value in vars(self).values())
 
-    def _bounds(self) -> tuple[Any, Any]:
-        """The ends of the support."""
-        return -jnp.inf, jnp.inf
+    @property
+    def _closed_form(self) -> bool:
+        return type(self)._quantile is not Univariate._quantile and self._is_parametric
 
-    def _log_tail(self, x: Array, upper: Any) -> Array:
-        """log P(X > x) where `upper`, else log P(X ≤ x), for x inside the support."""
-        raise NotImplementedError
+    @property
+    def _covers_space(self) -> bool:
+        return self._is_parametric and type(self).support is Batched.support
 
-    def _log_tail_error(self, x: Array, log_tail: Array, upper: Array) -> Array:
+    @property
+    def _has_poles(self) -> bool:
+        return self._is_parametric and not (
+            self._closed_form or self._covers_space or self.discrete
+        )
+
+    def _log_tail(self, x: Array, upper: Mask) -> Array:
+        """For x inside the support."""
+        below, above = self._log_cdf, self._log_sf  # type: ignore[attr-defined]
+        if isinstance(upper, bool):
+            return above(x) if upper else below(x)
+        return jnp.where(upper, above(x), below(x))
+
+    def _inverse_log_tail(self, log_p: Array, upper: Array) -> Array:
+        """For a probability of at most ½."""
+        if hasattr(self, "_inverse_log_cdf") and hasattr(self, "_inverse_log_sf"):
+            return jnp.where(upper, self._inverse_log_sf(log_p), self._inverse_log_cdf(log_p))
+        if type(self)._quantile is not Univariate._quantile:
+            return self._quantile(signed_tail(log_p, upper))
+        return by_search(self, log_p, upper)
+
+    def _quantile(self, tail: Array) -> Array:
+        """The point at a signed tail. A subclass that needs no logs for it has a fast sampler."""
+        return self._inverse_log_tail(log(abs(tail)), tail < 0)
+
+    def _cdf(self, x: Array) -> Array:
+        return smooth(_exp_to_the_last_place)(self._log_probability(x, False))
+
+    def _sf(self, x: Array) -> Array:
+        return smooth(_exp_to_the_last_place)(self._log_probability(x, True))
+
+    def _log_probability(self, x: Array, upper: Mask) -> Array:
+        """`_log_tail_anywhere`, with what the jump analysis may trust of it."""
+        if self._discrete or self._may_have_atoms:
+            return self._log_tail_anywhere(x, upper)
+        vouch = smooth if self._covers_space else kinked  # A CDF bends where its support ends.
+        return vouch(self._log_tail_anywhere)(x, upper)
+
+    def _at_points(self, method: str, x: ArrayLike, *more: ArrayLike) -> Array:
+        dist = self._compilable()
+        return dist._checked(*evaluate(dist, method, dist._as_points(x), *more))
+
+    def _at_levels(self, u: ArrayLike, upper: bool) -> Array:
+        (levels,) = as_floats(self._dtype, u=u)
+        common_shape(u=levels.shape, **{"a point": self._point_shape})
+        near, far = ("_from_below", "_from_above")[:: -1 if upper else 1]
+        x = self._checked(*evaluate(self, near, levels))
+        exact = finer_than(self._dtype, "u", u)
+        if exact is None:
+            return x
+        # Where the cast would spoil 1 − u, come from the other end.
+        spoilt = (abs(exact - levels) > _COMPLEMENT_ACCURACY * abs(1 - exact)) & (exact > 0.5)
+        if not spoilt.any():
+            return x
+        return jnp.where(spoilt, evaluate(self, far, (1 - exact).astype(levels.dtype))[0], x)
+
+    def _log_tail_error(self, x: Array, log_tail: Array, upper: Mask) -> Array:
         """The log of about the most by which that tail probability may be wrong."""
         return log_tail + math.log(jnp.finfo(log_tail.dtype).eps)
 
@@ -87,7 +290,7 @@ class Univariate(Batched):
         """About the least tail probability that it resolves."""
         return 0.0
 
-    def _log_between(self, low: Array, high: Array, x: Array, upper: Any) -> tuple[Array, Array]:
+    def _log_between(self, low: Array, high: Array, x: Array, upper: Mask) -> tuple[Array, Array]:
         """log P(x < X ≤ high) where `upper`, else log P(low < X ≤ x); and the log of its error."""
         below_low, above_low, below_high, above_high = self._tails_at(low, high)
         by_above = jnp.where(upper, above_high < below_high, above_low < below_low)
@@ -126,41 +329,8 @@ class Univariate(Batched):
         """The mass of a known atom at x, and a zero that moves as that atom does."""
         return jnp.zeros_like(x), jnp.zeros_like(x)
 
-    def _quantile(self, tail: Array) -> Array:
-        """The point at a signed tail."""
-        return self._invert(log(abs(tail)), tail < 0)
-
-    def _invert(self, log_tail: Array, upper: Array) -> Array:
-        """The point whose upper or lower tail has a given log probability, of at most ½."""
-        shape = np.broadcast_shapes(log_tail.shape, self._point_shape)
-        dist, target = lax.stop_gradient((self, log_tail))
-        # Rounding must not move a level that a step of the CDF meets exactly to the next step.
-        slack = 4 * jnp.finfo(target.dtype).eps * (1 - target) if self._discrete else 0
-
-        def reached(x: Array) -> Array:
-            found = dist._log_tail_anywhere(x, upper)
-            return jnp.where(upper, found <= target + slack, found >= target - slack)
-
-        ends = (jnp.broadcast_to(end, shape) for end in dist._bracket(target))
-        if self._discrete:
-            low, high = (as_integer(end) for end in ends)
-            return first_integer(reached, low - 1, high)
-        low, high = (end.astype(target.dtype) for end in ends)
-        root, given = first_float(reached, low, high), (self, upper, log_tail)
-        if not self._may_have_atoms:
-            return implicit(_tail_excess, root, given)
-        # The search leaves out `low`, and cannot tell 0 from the flushed floats below it.
-        root = jnp.where(reached(low), low, jnp.where(root == 0, 0, root))
-        mass, drift = self._atom_at(root)
-        sloping = implicit(_tail_excess_off_atoms, root, (given, lax.stop_gradient(mass) > 0))
-        return jnp.where(mass > 0, root + drift, sloping)
-
-    def _bracket(self, log_tail: Array) -> tuple[Any, Any]:
-        """Points on either side of both quantiles at this tail probability."""
-        return self._bounds()
-
-    def _log_tail_anywhere(self, x: Array, upper: Any) -> Array:
-        low, high = (lax.stop_gradient(jnp.asarray(end)) for end in self._bounds())
+    def _log_tail_anywhere(self, x: Array, upper: Mask) -> Array:
+        low, high = (lax.stop_gradient(jnp.asarray(end)) for end in self.support())
         if self._discrete:
             below, above = x < low, x >= high
             inner = jnp.where(below | above, as_integer(low), as_integer(x))
@@ -177,7 +347,7 @@ class Univariate(Batched):
         iterates = self._is_parametric and not (self._closed_form or self._point_shape)
         if (
             not iterates
-            or method in ("_log_prob", "_from_unit")
+            or method not in ("_cdf", "_sf", "_from_below", "_from_above")
             or args[0].size * _ITERATING < batch_elements()
         ):
             return super()._apply(method, *args)
@@ -187,18 +357,6 @@ class Univariate(Batched):
             return getattr(self, method)(lax.dynamic_slice_in_dim(flat, start, size))
 
         return in_batches(len(flat), _ITERATING, part).reshape(args[0].shape)
-
-    def _cdf(self, x: Array) -> Array:
-        return self._probability(x, upper=False)
-
-    def _sf(self, x: Array) -> Array:
-        return self._probability(x, upper=True)
-
-    def _probability(self, x: Array, upper: bool) -> Array:
-        vouch = smooth if self._covers_space else kinked  # A CDF bends where its support ends.
-        steps = self._discrete or self._may_have_atoms
-        tail = self._log_tail_anywhere if steps else vouch(self._log_tail_anywhere)
-        return smooth(_exp_to_the_last_place)(tail(x, upper))
 
     def _compared_with_parameters(self, x: Array) -> Array:
         """x, past a comparison that never holds.
@@ -222,13 +380,28 @@ class Univariate(Batched):
             nudge = jnp.finfo(u.dtype).epsneg / (-2 if upper else 2) if self._discrete else 0
             tail = from_unit(inner) - jnp.where(inner > 0.5, nudge, 0)
             x = self._quantile(-tail if upper else tail).astype(u.dtype)
-            first, last = self._bounds()[:: -1 if upper else 1]
+            first, last = self.support()[:: -1 if upper else 1]
             x = jnp.where(u == 0, first, jnp.where(u == 1, last, x)).astype(u.dtype)
             return poison(x, (u >= 0) & (u <= 1))
 
+        return self._as_quantile(locate, u)
+
+    def _at_log_level(self, log_p: Array, upper: Array) -> Array:
+        def locate(log_p: Array) -> Array:
+            inner = jnp.where((log_p > -jnp.inf) & (log_p < 0), log_p, -1)
+            far = inner > -math.log(2)
+            x = self._inverse_log_tail(jnp.where(far, log1mexp(inner), inner), far != upper)
+            low, high = self.support()
+            x = jnp.where(inner == log_p, x, jnp.where((log_p == 0) != upper, high, low))
+            return poison(x.astype(log_p.dtype), log_p <= 0)
+
+        return self._as_quantile(locate, log_p)
+
+    def _as_quantile(self, locate: Callable[[Array], Array], level: Array) -> Array:
+        """`locate(level)`, with what the jump analysis may trust of it."""
         if self._discrete or self._may_leap:
-            return locate(self._compared_with_parameters(u))
-        return (smooth if self._is_parametric else kinked)(locate)(u)
+            return locate(self._compared_with_parameters(level))
+        return (smooth if self._is_parametric else kinked)(locate)(level)
 
     @property
     def _uniform_dim(self) -> int | None:
@@ -240,102 +413,6 @@ class Univariate(Batched):
     def _draw(self, stream: Stream, n: int) -> Any:
         return self._quantile(stream.signed_tails((n, *self._point_shape), self._dtype))
 
-    def _in_rows(self, make: Callable[[Self, int], Any], n: int) -> Any:
-        if not self._is_parametric:
-            return make(self, n)
-        return in_long_rows(lambda dist, shape: make(dist, shape[0]), self, (n, *self._point_shape))
-
-    def _draw_all(self, stream: Stream, n: int, valid: Array) -> Any:
-        size = n * math.prod(self._point_shape)
-        if self._closed_form and (size < LONG_LOOP or size == pad_to_vector_width(size)):
-
-            def invert(dist: Univariate, rows: int) -> Array:
-                signed = stream.signed_tails((rows, *dist._point_shape), dist._dtype)
-                return in_place(lambda p, u: poison(p[0]._quantile(u), p[1]), (dist, valid), signed)
-
-            return self._in_rows(invert, n)
-        if n > 1 or size < LONG_LOOP or not self._is_parametric:
-            return super()._draw_all(stream, n, valid)
-        return self._draw_one_each(stream, valid)
-
-    def _draw_one_each(self, stream: Stream, valid: Array) -> Array:
-        """One point, which may be so large that its parameters are taken in batches."""
-        shape = self._point_shape
-        flat = jax.tree.map(lambda p: jnp.broadcast_to(p, shape).ravel() if p.ndim else p, self)
-
-        def part(index: Any, start: Any, size: int) -> Array:
-            own = jax.tree.map(
-                lambda p: lax.dynamic_slice_in_dim(p, start, size) if p.ndim else p, flat
-            )
-            return poison(own._draw(stream.fold(index), 1).ravel(), valid)
-
-        return in_batches(math.prod(shape), self._batch_divisor, part).reshape(1, *shape)
-
-    def _require_univariate(self, user: str) -> None:
-        """Raise unless this instance has a CDF."""
-
-    def _at_levels(self, user: str, u: ArrayLike, upper: bool) -> Array:
-        self._require_univariate(user)
-        (levels,) = as_floats(self._dtype, u=u)
-        common_shape(u=levels.shape, **{"a point": self._point_shape})
-        near, far = ("_from_below", "_from_above")[:: -1 if upper else 1]
-        x = self._checked(*evaluate(self, near, levels))
-        exact = finer_than(self._dtype, "u", u)
-        if exact is None:
-            return x
-        # Where the cast would spoil 1 − u, come from the other end.
-        spoilt = (abs(exact - levels) > _COMPLEMENT_ACCURACY * abs(1 - exact)) & (exact > 0.5)
-        if not spoilt.any():
-            return x
-        return jnp.where(spoilt, evaluate(self, far, (1 - exact).astype(levels.dtype))[0], x)
-
-
-def _tail_excess(x: Array, given: tuple[Univariate, Array, Array]) -> Array:
-    dist, upper, log_tail = given
-    return dist._log_tail_anywhere(x, upper) - log_tail
-
-
-def _tail_excess_off_atoms(x: Array, given: Any) -> Array:
-    """At an atom the slope may be zero, and its inverse would spoil a masked derivative."""
-    return jnp.where(given[1], x, _tail_excess(x, given[0]))
-
-
-def log_share(near: Array, far: Array) -> Array:
-    """log(1 − exp(far − near)): the share of one tail that lies outside a smaller one."""
-    distinct = far < near
-    return jnp.where(distinct, log(-jnp.expm1(jnp.where(distinct, far - near, -1))), -jnp.inf)
-
-
-def just_below(x: Array) -> Array:
-    """A float or two below x, which moves as x does."""
-    info = jnp.finfo(x.dtype)
-    return x - lax.stop_gradient(jnp.nan_to_num(abs(x)) * info.eps + info.tiny)
-
 
 def _exp_to_the_last_place(log_tail: Array) -> Array:
     return jnp.where(log_tail > -0.5, 1 + jnp.expm1(log_tail), jnp.exp(log_tail))
-
-
-def as_integer(x: Array) -> Array:
-    """The floor of x as an int32, saturating."""
-    if jnp.issubdtype(x.dtype, jnp.integer):
-        return x.astype(jnp.int32)
-    whole = jnp.floor(jnp.clip(x, -(2.0**30), 2.0**31 - 128)).astype(jnp.int32)
-    return jnp.where(x > 2.0**31 - 128, LARGEST_COUNT, whole)
-
-
-def inner_point(low: Array, high: Array) -> Array:
-    """A finite stand-in between the bounds, which keeps NaN out of masked derivatives."""
-    by_one_end = jnp.where(low > -jnp.inf, low + abs(low) + 1, high - abs(high) - 1)
-    point = jnp.where(high - low < jnp.inf, (low + high) / 2, jnp.nan_to_num(by_one_end))
-    return lax.stop_gradient(point)
-
-
-def signed_tail(log_tail: Array, upper: Array) -> Array:
-    size = jnp.maximum(jnp.exp(log_tail), jnp.finfo(log_tail.dtype).tiny)
-    return jnp.where(upper, -size, size)
-
-
-def positive(*parameters: Array) -> Array:
-    """Whether every element is finite and above zero."""
-    return jnp.all(jnp.array([everywhere((p > 0) & (p < jnp.inf)) for p in parameters]))

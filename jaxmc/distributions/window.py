@@ -5,8 +5,10 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmc.distributions.univariate import Univariate, inner_point, log_share
+from jaxmc.distributions.line import inner_point
+from jaxmc.distributions.univariate import Univariate
 from jaxmc.kernels.barriers import materialize
+from jaxmc.special.elementary import log_share
 
 MOST_ERROR = 1e-3
 """The largest relative error in that mass with which a truncation is valid."""

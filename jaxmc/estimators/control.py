@@ -1,6 +1,6 @@
 """Control variates, with slopes fitted on draws of their own so that they add no bias."""
 
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -10,13 +10,14 @@ from jaxmc.core.arguments import as_tree
 from jaxmc.core.derivatives import safe_denominator
 from jaxmc.core.estimate import rounding
 from jaxmc.core.layout import shapes_of
-from jaxmc.core.status import Status, first_fault, flag, has_result
-from jaxmc.estimators.moments import Kind
+from jaxmc.core.status import Status, flag, has_result
 from jaxmc.estimators.plan import Plan
 from jaxmc.estimators.problem import Problem, integrand_program
-from jaxmc.estimators.summary import Summary
+from jaxmc.kernels.sums import matmul
 from jaxmc.points.stream import Stream
+from jaxmc.statistics.mean import Mean
 from jaxmc.statistics.scatter import exceeds_chance
+from jaxmc.statistics.summary import Summary
 from jaxmc.tracing.program import Program
 
 
@@ -48,10 +49,7 @@ def fit_slopes(problem: Problem, stream: Stream, plan: Plan) -> Array:
     rows = jnp.concatenate([values, problem.controls(points)])
     if (logs := problem.log_weights(points)) is not None:
         weights = jnp.exp(logs - logs.max())
-        rows = jnp.where(weights > 0, rows, 0)
-        if plan.form.kind is Kind.NORMALIZED:
-            rows -= (rows * weights).sum(axis=1, keepdims=True) / weights.sum()
-        rows *= weights
+        rows = cast(Mean, plan.statistic).pilot_influence(jnp.where(weights > 0, rows, 0), weights)
     size = abs(rows).max(axis=1, keepdims=True)
     rows -= rows.mean(axis=1, keepdims=True)
     spread = abs(rows).max(axis=1, keepdims=True)
@@ -73,17 +71,12 @@ def restore(residuals: Summary, controls: Summary, slopes: Array, mean: Array) -
     Its derivative is that of the draws alone, and so is right even if `mean` is held constant.
     """
     seen, error, mean = lax.stop_gradient((controls.value, controls.error, mean))
-    value = residuals.value + _times(slopes, mean + (controls.value - seen))
+    value = residuals.value + matmul(slopes, mean + (controls.value - seen))
     # An error bar that is itself in doubt convicts only of a gross mistake.
     error = jnp.where(controls.status == 0, 1, 4) * error + 8 * rounding(mean)
     wrong = exceeds_chance(
         ((seen - mean) / safe_denominator(error)) ** 2, 1, controls.df, len(mean)
     )
     wrong &= ~controls.unbounded & has_result(controls.status)
-    matters = abs(_times(slopes, jnp.where(wrong, seen - mean, 0))) > residuals.error
-    status = first_fault(residuals.status, flag(matters, Status.CONTROL_MISMATCH))
-    return residuals._replace(value=value, status=status)
-
-
-def _times(slopes: Array, vector: Array) -> Array:
-    return jnp.matmul(slopes, vector, precision="highest")
+    matters = abs(matmul(slopes, jnp.where(wrong, seen - mean, 0))) > residuals.error
+    return residuals._replace(value=value).flagged(flag(matters, Status.CONTROL_MISMATCH))

@@ -10,7 +10,8 @@ from jax import Array, lax
 
 from jaxmc.core.printing import parameter_text
 from jaxmc.estimators.plan import Plan
-from jaxmc.estimators.problem import Problem, draw
+from jaxmc.estimators.problem import Problem
+from jaxmc.estimators.sampled import Sampled
 from jaxmc.kernels.compiled import compiled
 from jaxmc.points.stream import Stream
 
@@ -25,7 +26,7 @@ def describe_culprit(
     batches, count, point, in_weight = _search(lax.stop_gradient(problem), stream, plan)
     if not count:
         return _OVERFLOW
-    seen = min(int(batches) * plan.size, plan.terms) * plan.draws_per_term
+    seen = min(int(batches) * plan.layout.size * plan.layout.draws_per_term, plan.layout.draws)
     text = jax.tree.map(lambda x: _Text(parameter_text(lax.stop_gradient(x))), locate(point))
     return (
         f"That was so at {int(count):,} of the first {seen:,} draws. The first was x = {text}, "
@@ -58,12 +59,11 @@ class _Text(str):
 
 @compiled("plan")
 def _search(problem: Problem, stream: Stream, plan: Plan) -> tuple[Array, Array, Any, Array]:
-    if plan.method == "sobol":
-        problem = problem._replace(source=problem.source._aligned())
+    problem, layout = problem.arranged_for(plan.points), plan.layout
 
     def examine(state: tuple[Array, Array, Any, Array]) -> tuple[Array, Array, Any, Array]:
         index, count, *first = state
-        points = draw(problem.source, stream, index, plan)
+        points = Sampled(problem, stream).points(problem.source, index, plan)
         faulty = ~jnp.isfinite(problem.values(points)).all(axis=0)
         if problem.control is not None:
             faulty |= ~jnp.isfinite(problem.controls(points)).all(axis=0)
@@ -72,15 +72,15 @@ def _search(problem: Problem, stream: Stream, plan: Plan) -> tuple[Array, Array,
             in_weight = ~(logs < jnp.inf)
             least = jnp.where(in_weight, -jnp.inf, logs).max() + jnp.log(jnp.finfo(logs).tiny)
             faulty = in_weight | faulty & (logs > least)
-        in_last = plan.terms - (plan.batches - 1) * plan.size
-        faulty &= (jnp.arange(len(faulty)) % plan.size < in_last) | (index < plan.batches - 1)
+        if (counted := layout.counted(index)) is not None:
+            faulty &= jnp.tile(counted, layout.draws_per_term)
         own = jax.tree.map(lambda x: x[jnp.argmax(faulty)], [points, in_weight])
         first = jax.tree.map(lambda a, b: jnp.where(count > 0, a, b).astype(a.dtype), first, own)
         return index + 1, count + faulty.sum(dtype=jnp.int32), first[0], first[1]
 
     def unfinished(state: tuple[Array, Array, Any, Array]) -> Array:
         index, count = state[:2]
-        return (index < plan.batches) & ((count == 0) | (index < _COUNTED // plan.size))
+        return (index < layout.batches) & ((count == 0) | (index < _COUNTED // layout.size))
 
     zero, point = jnp.int32(0), jax.tree.map(jnp.zeros_like, problem.source._point)
     return lax.while_loop(unfinished, examine, (zero, zero, point, jnp.bool_(False)))

@@ -10,11 +10,10 @@ from jax import Array, lax
 
 from jaxmc.core.arguments import as_floats, as_real, as_tree, elements, float_dtype
 from jaxmc.core.derivatives import safe_denominator, safe_sqrt
-from jaxmc.core.estimate import Count, Estimate, rounding, split_covariance
+from jaxmc.core.estimate import Count, Estimate, keeps_covariance, rounding, split_covariance
 from jaxmc.core.host import rounded_away
 from jaxmc.core.layout import flatten, spec_of, unflatten
 from jaxmc.core.status import Status, first_fault, flag, has_result, report
-from jaxmc.estimators.plan import keeps_covariance
 from jaxmc.estimators.problem import integrand_program
 from jaxmc.kernels.barriers import compute_if_any
 from jaxmc.kernels.compiled import compiled

@@ -8,14 +8,21 @@ from jax.typing import ArrayLike
 
 from jaxmc.core.arguments import as_key
 from jaxmc.core.estimate import Estimate
+from jaxmc.core.types import PyTree
 from jaxmc.distributions.adapter import as_distribution
+from jaxmc.distributions.batched import Batched
 from jaxmc.distributions.box import Box
-from jaxmc.distributions.target import as_target, as_target_and_proposal
+from jaxmc.distributions.density import Density
+from jaxmc.distributions.target import as_target_and_proposal, require_fit
 from jaxmc.estimators.engine import estimate
-from jaxmc.estimators.moments import Kind
 from jaxmc.estimators.plan import Options
+from jaxmc.estimators.problem import Problem, integrand_program
+from jaxmc.statistics.log_mean import LogMean
+from jaxmc.statistics.mean import Mean
+from jaxmc.statistics.ratio import Ratio
+from jaxmc.statistics.weighted_mean import WeightedMean
 
-Integrand = Callable[[Any], Any]
+Integrand = Callable[[PyTree], PyTree]
 
 
 def expectation(
@@ -55,7 +62,7 @@ def expectation(
         Owen (2013), "Monte Carlo theory, methods and examples", chapters 2 and 8.
     """
     key = as_key(key)
-    return estimate(key, Kind.PLAIN, f, as_distribution("dist", dist, key), None, n, options)
+    return estimate(key, Mean, _problem(f, as_distribution("dist", dist, key)), n, options)
 
 
 def integrate(
@@ -90,10 +97,10 @@ def integrate(
             raise TypeError(
                 f"proposal must be continuous for an integral, and {source._name} is not."
             )
-        region = as_target(box, source._point, "The region between low and high")
-        return estimate(key, Kind.WEIGHTED, f, source, region, n, options)
+        require_fit("The region between low and high", box, source._point)
+        return estimate(key, WeightedMean, _problem(f, source, box), n, options)
     box.require_bounded("integrate without a proposal")
-    return estimate(key, Kind.PLAIN, f, box, None, n, options)
+    return estimate(key, Mean, _problem(f, box.uniform()), n, options, volume=box)
 
 
 def importance(
@@ -114,7 +121,8 @@ def importance(
     References:
         Kahn and Marshall (1953), "Methods of reducing sample size in Monte Carlo computations".
     """
-    return _weighted(key, Kind.WEIGHTED, f, target, proposal, n, options)
+    density, source = as_target_and_proposal(target, proposal, as_key(key))
+    return estimate(key, WeightedMean, _problem(f, source, density), n, options)
 
 
 def self_normalized(
@@ -135,7 +143,8 @@ def self_normalized(
     References:
         Geweke (1989), "Bayesian inference in econometric models using Monte Carlo integration".
     """
-    return _weighted(key, Kind.NORMALIZED, f, target, proposal, n, options)
+    density, source = as_target_and_proposal(target, proposal, as_key(key))
+    return estimate(key, Ratio, _problem(f, source, density), n, options)
 
 
 def log_evidence(
@@ -154,18 +163,9 @@ def log_evidence(
     References:
         Geweke (1989), "Bayesian inference in econometric models using Monte Carlo integration".
     """
-    return _weighted(key, Kind.EVIDENCE, None, target, proposal, n, options)
+    density, source = as_target_and_proposal(target, proposal, as_key(key))
+    return estimate(key, LogMean, Problem(source, None, density), n, options)
 
 
-def _weighted(
-    key: Array,
-    kind: Kind,
-    f: Integrand | None,
-    target: Any,
-    proposal: Any,
-    n: int,
-    options: Options,
-) -> Estimate:
-    key = as_key(key)
-    density, source = as_target_and_proposal(target, proposal, key)
-    return estimate(key, kind, f, source, density, n, options)
+def _problem(f: Integrand, source: Batched, target: Density | None = None) -> Problem:
+    return Problem(source, integrand_program("f", f, source._point), target)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxmc.core.derivatives import moving_leaves, poison, refuse
-from jaxmc.distributions.base import Batched
+from jaxmc.distributions.batched import Batched
 from jaxmc.estimators.problem import Problem
 from jaxmc.tracing.hazards import DRAW, REPEATED_KNOT, Break
 from jaxmc.tracing.jumps import Support, analyse
@@ -108,8 +108,7 @@ def _support(source: Batched) -> Support:
     """What is true of the draws whatever the parameters."""
     if source._discrete:
         return "discrete"
-    is_plain = hasattr(source, "_bounds") and not source._jumps_inside
-    low = source._bounds()[0] if is_plain else None  # type: ignore[attr-defined]
+    low = None if source._jumps_inside else source.support()[0]
     return "positive" if isinstance(low, int | float) and low >= 0 else "real"
 
 

@@ -1,19 +1,18 @@
 """Antithetic pairs: one term for each point and its mirror image, so that terms are independent."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxmc.core.derivatives import safe_denominator
-from jaxmc.estimators.moments import Terms
+from jaxmc.core.types import Scalar
 from jaxmc.kernels.barriers import materialize
+from jaxmc.statistics.statistic import Terms
 
 _WATCHED = 2048  # Pairs in a batch that show how much a pair's mean can hide.
-_LANES = 512
+_BLOCKS = 512
 
 
-def pair_up(terms: Terms, baseline: Any) -> Terms:
+def pair_up(terms: Terms, baseline: Scalar) -> Terms:
     """The means of the terms in the two halves of a batch, and the gaps that the means hide."""
     values = terms.values.reshape(len(terms.values), 2, -1)
     head = lax.stop_gradient(values[:, :, :_WATCHED])
@@ -22,7 +21,7 @@ def pair_up(terms: Terms, baseline: Any) -> Terms:
         if terms.ratio is not None:
             values = (baseline + terms.ratio * (terms.values - baseline)).reshape(values.shape)
         return Terms(
-            materialize(lambda: (values[:, 0] + values[:, 1]) / 2), cancelled=_by_lane(gaps)
+            materialize(lambda: (values[:, 0] + values[:, 1]) / 2), cancelled=_block_maxima(gaps)
         )
     logs = (terms.log_weights + (0 if terms.ratio is None else jnp.log(terms.ratio))).reshape(2, -1)
 
@@ -38,10 +37,12 @@ def pair_up(terms: Terms, baseline: Any) -> Terms:
     watched = lax.stop_gradient(logs[:, :_WATCHED])
     weights = jnp.exp(watched - jnp.maximum(watched.max(), jnp.finfo(watched).min))
     shared = jnp.minimum(weights[0], weights[1]) / safe_denominator(weights.mean())
-    return Terms(*materialize(pooled), cancelled=_by_lane(jnp.where(shared > 0, shared * gaps, 0)))
+    return Terms(
+        *materialize(pooled), cancelled=_block_maxima(jnp.where(shared > 0, shared * gaps, 0))
+    )
 
 
-def _by_lane(gaps: Array) -> Array:
-    lanes = min(_LANES, gaps.shape[1])
-    padded = jnp.pad(gaps, ((0, 0), (0, -gaps.shape[1] % lanes)))
-    return padded.reshape(len(gaps), -1, lanes).max(axis=1)
+def _block_maxima(gaps: Array) -> Array:
+    blocks = min(_BLOCKS, gaps.shape[1])
+    padded = jnp.pad(gaps, ((0, 0), (0, -gaps.shape[1] % blocks)))
+    return padded.reshape(len(gaps), -1, blocks).max(axis=1)

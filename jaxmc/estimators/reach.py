@@ -1,18 +1,17 @@
 """Finding known target mass that a proposal cannot reach."""
 
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 
 from jaxmc.core.arguments import elements
 from jaxmc.core.layout import shapes_of
-from jaxmc.distributions.base import Batched
-from jaxmc.distributions.box import Box
-from jaxmc.distributions.families.elementary import strictly_between
+from jaxmc.distributions.batched import Batched
+from jaxmc.distributions.density import Density
+from jaxmc.distributions.line import strictly_between
 from jaxmc.distributions.target import LogDensity
-from jaxmc.distributions.univariate import Univariate
 from jaxmc.kernels.barriers import compute_if_any
 from jaxmc.kernels.sizes import batch_elements
 from jaxmc.points.stream import Stream
@@ -22,7 +21,7 @@ _PER_OCTAVE = 2
 
 
 def unreached(
-    target: Batched,
+    target: Density,
     proposal: Batched,
     stream: Stream,
     n: int,
@@ -38,17 +37,15 @@ def unreached(
     return jnp.max(jnp.stack(found), axis=0) if found else 0.0
 
 
-def _probes(target: Batched, proposal: Batched, stream: Stream, n: int) -> list[tuple[Any, Array]]:
+def _probes(target: Density, proposal: Batched, stream: Stream, n: int) -> list[tuple[Any, Array]]:
     """Sets of points, with the log of the target mass that each stands for."""
     probes, point = [], proposal._point
     count = max(16, min(max(256, n // 64), 2**14, batch_elements() // elements(point)))
-    if isinstance(target, Box):
-        probes.append(target.spread(stream, count, point.shape))
-    elif shapes_of(target._point) == shapes_of(point):
-        probes.append((target._draw(stream, count), jnp.full(count, -jnp.log(count))))
-    if isinstance(proposal, Univariate) and shapes_of(point) == () and not target._discrete:
+    if survey := target._survey(stream, count, point):
+        probes.append(survey)
+    if shapes_of(point) == () and not target._discrete:
         # Draws miss a thin tail, so also step out from each end of the proposal's support.
-        ends = jnp.stack([jnp.asarray(end, proposal._dtype) for end in proposal._bounds()])
+        ends = jnp.stack([jnp.asarray(end, proposal._dtype) for end in proposal.support()])
         finite = jnp.isfinite(ends)
         ends = jnp.where(finite, ends, 0)
         scale = jnp.where(finite.all(), ends[1] - ends[0], 1 + abs(ends).max())
@@ -72,7 +69,7 @@ def _weigh(
 
 
 def misweighted(
-    target: Batched,
+    target: Density,
     proposal: Batched,
     stream: Stream,
     size: Callable[[Any], Array] | None = None,
@@ -87,7 +84,7 @@ def misweighted(
         return 0.0
     if shapes_of(proposal._point) != ():
         return _piled_up(target, proposal, stream, size, log_total)
-    low, high = (jnp.asarray(end, proposal._dtype) for end in cast(Univariate, proposal)._bounds())
+    low, high = (jnp.asarray(end, proposal._dtype) for end in proposal.support())
     ends = jnp.stack([low, high])
     gaps = jnp.where(jnp.isfinite(ends), strictly_between(ends, low, high) - ends, jnp.nan)
     near, far = ends + gaps, ends + 16 * gaps
@@ -104,15 +101,15 @@ def misweighted(
 
 
 def _piled_up(
-    target: Batched,
-    proposal: Any,
+    target: Density,
+    proposal: Batched,
     stream: Stream,
     size: Callable[[Any], Array] | None,
     log_total: Any,
 ) -> Array:
     """The same for arrays, roughly: the part on draws whose weight changes at an edge."""
     count = max(16, min(1024, batch_elements() // proposal._width))
-    x, (low, high) = proposal._draw(stream, count), proposal._bounds()
+    x, (low, high) = proposal._draw(stream, count), proposal.support()
     first, last = (strictly_between(jnp.full((), end, x.dtype), low, high) for end in (low, high))
     inward = jnp.where(
         x <= first, low + 16 * (x - low), jnp.where(x >= last, high - 16 * (high - x), x)

@@ -10,17 +10,16 @@ from jax import Array, lax
 
 from jaxmc.core.arguments import as_count, as_key, as_tree, elements, float_dtype
 from jaxmc.core.derivatives import safe_denominator
-from jaxmc.core.estimate import Estimate, rounding, split_covariance
+from jaxmc.core.estimate import Estimate, keeps_covariance, rounding, split_covariance
 from jaxmc.core.layout import flatten, spec_of, unflatten
 from jaxmc.core.status import MonteCarloError, Status, first_fault, flag, has_result, report
 from jaxmc.core.tangents import NAN_DERIVATIVE
 from jaxmc.core.transforms import is_traced
 from jaxmc.estimators.combine import combine_stacked
-from jaxmc.estimators.plan import keeps_covariance
 from jaxmc.kernels.batching import lanes_at_once
 from jaxmc.kernels.compiled import compiled
+from jaxmc.kernels.sums import matmul
 from jaxmc.statistics.pareto import FEWEST_HITS
-from jaxmc.tracing.bodies import dependents, is_among
 from jaxmc.tracing.program import Program
 
 
@@ -88,7 +87,7 @@ def _replicate(
     unit = lax.stop_gradient(abs(rows - mean).max(axis=0))
     gaps = (rows - mean) / safe_denominator(unit)
     keep = keeps_covariance(None, elements(mean))
-    cov = jnp.matmul(gaps.T, gaps, precision="highest") if keep else (gaps**2).sum(axis=0)
+    cov = matmul(gaps.T, gaps) if keep else (gaps**2).sum(axis=0)
     spread, correlation = split_covariance(cov / (replicates * (replicates - 1)), keep)
     like = spec_of(gradients, leading=1)
     unseen = _never_moved(program, unflatten(abs(rows).max(axis=0), like), params)
@@ -114,11 +113,9 @@ def _replicate(
 def _never_moved(program: Program, sizes: Any, params: Any) -> Array:
     """For each element, whether its parameter's slopes depend on the draws, but all were zero."""
     leaves, count = jax.tree.leaves(sizes), len(jax.tree.leaves(params))
-    jaxpr = program.code.jaxpr
-    random = dependents(jaxpr, jaxpr.invars[-1:])  # The key comes last.
     # A Jacobian has a leaf for each parameter within each leaf of the value.
     level = [~flatten(leaves[k::count]).any() for k in range(count)]
-    drawn = [is_among(atom, random) for atom in jaxpr.outvars]
+    drawn = program.outputs_reached_by(-1)  # The key comes last.
     return flatten([jnp.full(x.shape, drawn[k] & level[k % count]) for k, x in enumerate(leaves)])
 
 

@@ -9,8 +9,8 @@ from jax import Array
 
 from jaxmc.core.derivatives import safe_denominator
 from jaxmc.core.layout import shapes_of
-from jaxmc.distributions.base import Batched
-from jaxmc.distributions.families.elementary import strictly_between
+from jaxmc.distributions.batched import Batched
+from jaxmc.distributions.line import strictly_between
 from jaxmc.distributions.univariate import Univariate
 from jaxmc.kernels.sizes import batch_elements
 from jaxmc.points.stream import Stream
@@ -37,7 +37,7 @@ def edge_bias(source: Batched, stream: Stream, f: Callable[[Any], Array]) -> Any
     """
     if source._discrete or source._covers_space or not source._has_density:
         return 0.0
-    if isinstance(source, Univariate) and shapes_of(source._point) == ():
+    if shapes_of(source._point) == ():
         if source._closed_form:
             return 0.0
         points, mass, beta = _at_both_ends(source)
@@ -56,9 +56,9 @@ def edge_bias(source: Batched, stream: Stream, f: Callable[[Any], Array]) -> Any
     return jnp.where((beta < 0.99) & (errors > 0), errors, 0).sum(axis=-1)
 
 
-def _at_both_ends(source: Univariate) -> tuple[Array, Array, Array]:
+def _at_both_ends(source: Batched) -> tuple[Array, Array, Array]:
     """Three points at each end; the mass that stops at the first; and β."""
-    bounds = jnp.stack([jnp.asarray(end, source._dtype) for end in source._bounds()])
+    bounds = jnp.stack([jnp.asarray(end, source._dtype) for end in source.support()])
     # Where the support is not known, the usual places for a pole are tried.
     ends = jnp.where(jnp.isfinite(bounds), bounds, jnp.arange(2, dtype=bounds.dtype))
     info = jnp.finfo(ends.dtype)
@@ -69,10 +69,10 @@ def _at_both_ends(source: Univariate) -> tuple[Array, Array, Array]:
     return points, jnp.minimum(jnp.exp(near + jnp.log(abs(gaps))) / beta, 1), beta
 
 
-def _among_draws(source: Any, stream: Stream) -> tuple[Array, Array, Array]:
+def _among_draws(source: Batched, stream: Stream) -> tuple[Array, Array, Array]:
     """The same for arrays: draws, with the coordinates that lie at an edge moved inward."""
     count = max(16, min(_PROBES, batch_elements() // 4 // source._width))
-    x, (low, high) = source._draw(stream, count), source._bounds()
+    x, (low, high) = source._draw(stream, count), source.support()
     first, last = (strictly_between(jnp.full((), end, x.dtype), low, high) for end in (low, high))
     gaps = jnp.where(x <= first, first - low, jnp.where(x >= last, last - high, 0))
     points = jax.vmap(lambda distance: x + (distance - 1) * gaps)(_distances(x.dtype))

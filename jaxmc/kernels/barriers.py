@@ -50,3 +50,8 @@ def divide(top: Any, bottom: Array) -> Array:
     """top / bottom. Older XLA ends a CPU loop at a quotient that is used twice, but not at this."""
     info = jnp.finfo(bottom.dtype)
     return lax.reduce_precision(top / bottom, info.nexp, info.nmant)
+
+
+def keep_rounding(x: Array) -> Array:
+    """x as it was computed. XLA regroups constants and quotients, which may round or overflow."""
+    return lax.optimization_barrier(x)

@@ -13,7 +13,7 @@ from jaxmc.core.derivatives import tangent_of, with_jvp
 from jaxmc.core.transforms import standard_promotion
 from jaxmc.core.types import Shape
 from jaxmc.kernels.barriers import materialize, opaque
-from jaxmc.kernels.sizes import LONG_LOOP, batch_elements, pad_to_vector_width
+from jaxmc.kernels.sizes import LONG_LOOP, batch_elements, pad_to_vector_width, vector_length
 
 T = TypeVar("T")
 
@@ -53,7 +53,7 @@ def lanes_in_turn(fn: Callable[..., T], lane_elements: int) -> Callable[..., T]:
 def in_batches(n: int, width: int, make: Callable[[Any, Any, int], Any]) -> Any:
     """n rows from `make(batch, start, size)`. The last batch overwrites part of the one before."""
     batches = -(-n // max(1, batch_elements() // width))
-    if batches == 1 and (n < LONG_LOOP or n == pad_to_vector_width(n)):
+    if batches == 1 and n == vector_length(n):
         return make(0, 0, n)
     batches = max(batches, 2)
     size = -(-n // batches)

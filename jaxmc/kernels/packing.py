@@ -4,6 +4,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxmc.kernels.barriers import materialize
+from jaxmc.kernels.sizes import round_to
 
 
 def positions(mask: Array) -> tuple[Array, Array]:
@@ -12,7 +13,7 @@ def positions(mask: Array) -> tuple[Array, Array]:
     Their order is fixed but not increasing. The entries after them are valid indices of no meaning.
     """
     size = mask.shape[0]
-    rows = jnp.pad(mask, (0, -size % 64)).reshape(32, -1)
+    rows = jnp.pad(mask, (0, round_to(size, 64) - size)).reshape(32, -1)
     # With the flags as bits, the slow cumulative sum runs over words, and popcount does the rest.
     bit = jnp.uint32(1) << jnp.arange(32, dtype=jnp.uint32)[:, None]
     words = materialize(lambda: lax.reduce_or(jnp.where(rows, bit, 0), axes=(0,)))

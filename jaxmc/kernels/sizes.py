@@ -11,12 +11,23 @@ def batch_elements() -> int:
     return 2**20 if jax.default_backend() == "cpu" else 2**24
 
 
-def pad_to_vector_width(size: int) -> int:
-    """The next multiple of 8. A loop that two threads cannot halve loses its vector instructions.
+VECTOR_WIDTH = 8
+"""Two threads halve a loop, and the generator makes four numbers at each step."""
 
-    The generator makes four numbers at each step, so an even size is not enough.
-    """
-    return size + -size % 8
+
+def round_to(size: int, step: int, up: bool = True) -> int:
+    """The nearest multiple of `step` on one side."""
+    return size + -size % step if up else size - size % step
+
+
+def pad_to_vector_width(size: int) -> int:
+    """The next length at which a loop keeps its vector instructions when threads share it."""
+    return round_to(size, VECTOR_WIDTH)
+
+
+def vector_length(size: int) -> int:
+    """The same, but a loop too short to be shared keeps its length."""
+    return size if size < LONG_LOOP else pad_to_vector_width(size)
 
 
 def even_size(terms: int, largest: int, overshoot: bool) -> int:
@@ -32,9 +43,7 @@ def even_size(terms: int, largest: int, overshoot: bool) -> int:
     if size < LONG_LOOP:
         return next(exact, size)
     step = floor_power_of_two(size // 32)
-    rounded = size + -size % step
-    if rounded > largest or not overshoot:
-        rounded = size - size % step
+    rounded = round_to(size, step, up=overshoot and round_to(size, step) <= largest)
     return next((size for size in exact if size % 200 == 0 or size % 256 == 0), rounded)
 
 

@@ -1,6 +1,7 @@
 """Reductions in forms that the CPU vectorises."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from jaxmc.core.derivatives import is_moving, with_jvp, zero_tangent
 from jaxmc.kernels.barriers import materialize
@@ -48,8 +50,28 @@ def sum_together(summands: Callable[..., Any], arrays: tuple[Any, ...], groups: 
     return jax.tree.map(finish, materialize(partial_sums))
 
 
-def extremes(table: Array, lanes: int) -> tuple[Array, Array]:
-    """The largest and the least in each lane, when axis 1 is dealt into lanes that divide it."""
+def block_extremes(table: Array, blocks: int) -> tuple[Array, Array]:
+    """The largest and the least in each block, when the draws on axis 1 are dealt into blocks."""
+    table = lax.stop_gradient(table)
+    if table.shape[1] % blocks == 0:
+        return _dealt_extremes(table, blocks)
+    # Dealing would need a copy, so a block is a run of draws.
+    run = (1, -(-table.shape[1] // blocks), 1)[: table.ndim]
+    highest, lowest = (
+        lax.reduce_window(table, np.array(start, table.dtype), pick, run, run, "SAME")
+        for start, pick in ((-np.inf, lax.max), (np.inf, lax.min))
+    )
+    return highest, lowest
+
+
+def block_count(size: int, wanted: int) -> int:
+    """About `wanted` blocks for a batch. With a count that divides it, no copy is needed."""
+    depths = range(max(1, math.ceil(size / wanted / 1.5)), math.floor(1.5 * size / wanted) + 1)
+    counts = [size // depth for depth in depths[:4096] if size % depth == 0]
+    return min(counts, key=lambda count: (count % 2, abs(count - wanted)), default=wanted)
+
+
+def _dealt_extremes(table: Array, blocks: int) -> tuple[Array, Array]:
     starts = tuple(np.array([-np.inf, np.inf], table.dtype))
 
     def dealt(x: Array, rows: int) -> Array:
@@ -61,9 +83,9 @@ def extremes(table: Array, lanes: int) -> tuple[Array, Array]:
             operands, starts, lambda a, b: (lax.max(a[0], b[0]), lax.min(a[1], b[1])), (1,)
         )
 
-    pair, depth = (table, table), table.shape[1] // lanes
+    pair, depth = (table, table), table.shape[1] // blocks
     for _ in range(2):
-        if pair[0].size >= LONG_LOOP and (rows := _few_rows(depth, lanes)) > 1:
+        if pair[0].size >= LONG_LOOP and (rows := _few_rows(depth, blocks)) > 1:
             pair, depth = materialize(functools.partial(reduced, pair, rows)), depth // rows
     return dealt(pair[0], depth).max(axis=1), dealt(pair[1], depth).min(axis=1)
 
@@ -88,7 +110,7 @@ def _add_rows_apart(sums: list[Array], _: Any, tangents: Any) -> list[Any]:
 
 def _add_rows_of(rows: Array) -> Array:
     # A lone sum would take the work before it along into a slow library call.
-    return jnp.matmul(jnp.ones(rows.shape[-2], rows.dtype), rows, precision="highest")
+    return matmul(jnp.ones(rows.shape[-2], rows.dtype), rows)
 
 
 _add_rows = with_jvp(_add_rows_together, _add_rows_apart)
@@ -98,7 +120,7 @@ def along_rows(x: Array) -> Array:
     """The sum over the last axis. For a short one a product is several times faster."""
     if x.shape[-1] > _FEW:
         return x.sum(axis=-1)
-    return jnp.matmul(x, jnp.ones(x.shape[-1], x.dtype), precision="highest")
+    return matmul(x, jnp.ones(x.shape[-1], x.dtype))
 
 
 def over_rows(combine: Any, rows: Array) -> Array:
@@ -111,3 +133,8 @@ def everywhere(condition: Array) -> Array:
     if condition.size < 2**12:
         return condition.all()
     return materialize(lambda: condition.astype(jnp.int8)).min() > 0
+
+
+def matmul(a: ArrayLike, b: Array) -> Array:
+    """A product in full precision, where a GPU or a TPU would round its factors."""
+    return jnp.matmul(a, b, precision="highest")

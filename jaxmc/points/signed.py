@@ -27,3 +27,8 @@ def from_unit(u: Array) -> Array:
 def to_unit(tail: Array) -> Array:
     """The uniform itself, strictly inside (0, 1)."""
     return jnp.where(tail < 0, jnp.minimum(tail, -jnp.finfo(tail.dtype).epsneg) + 1, tail)
+
+
+def signed_tail(log_tail: Array, upper: Array) -> Array:
+    size = jnp.maximum(jnp.exp(log_tail), jnp.finfo(log_tail.dtype).tiny)
+    return jnp.where(upper, -size, size)

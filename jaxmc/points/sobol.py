@@ -9,16 +9,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 
 from jaxmc.core.arguments import as_count, as_key, float_dtype
 from jaxmc.kernels.barriers import materialize
 from jaxmc.kernels.compiled import compiled
 from jaxmc.kernels.memory import require_room
+from jaxmc.kernels.sizes import floor_power_of_two
+from jaxmc.points.point_set import Layout, PointSet
 from jaxmc.points.signed import from_words, to_unit
 from jaxmc.points.stream import Stream
 
 MOST_DIMENSIONS = 21_201
 INDEX_BITS = 32
+_FEWEST_SCRAMBLES = 8
 
 
 def sobol(key: Array, *, n: int, dim: int, dtype: Any = None) -> Array:
@@ -60,23 +64,40 @@ def _sobol(key: Array, n: int, dim: int, dtype: Any) -> Array:
     low_bits = (n - 1).bit_length() // 2
     rows = jnp.arange(-(-n >> low_bits), dtype=jnp.uint32) << low_bits
     columns = jnp.arange(1 << low_bits, dtype=jnp.uint32)
-    return _scrambled(Stream(key), 1, rows, columns, dim, dtype, to_unit)[0, :n]
+    return _scrambled(Stream(key), 1, rows, columns, dim, dtype, to_unit)[:n]
 
 
-def sobol_batch(
-    stream: Stream, scrambles: int, batch: Array, size: int, dim: int, dtype: Any
-) -> Array:
-    """Signed tails of points `batch * size` onward under each scramble: (scrambles, size, dim).
+class Sobol(PointSet):
+    """8 to 15 scrambles of one sequence, whose spread gives the error."""
 
-    `size` is a power of two. The points come in bit-reversed order, so that a stride through them
-    is itself even, which the tail diagnostics rely on.
-    """
-    bits = size.bit_length() - 1
-    low_bits = bits // 2
-    rows = _reverse_bits(np.arange(1 << low_bits, dtype=np.uint32) << (32 - low_bits))
-    columns = _reverse_bits(np.arange(size >> low_bits, dtype=np.uint32) << (32 - bits + low_bits))
-    first = batch.astype(jnp.uint32) << bits
-    return _scrambled(stream, scrambles, rows + first, columns << low_bits, dim, dtype)
+    most_dimensions = MOST_DIMENSIONS
+    favours_first_axes = True
+
+    def layout(self, n: int, largest_batch: int, stops: bool) -> Layout:
+        points = min(floor_power_of_two(n // _FEWEST_SCRAMBLES), 2**INDEX_BITS)
+        scrambles = n // points
+        size = min(points, floor_power_of_two(largest_batch // scrambles))
+        return Layout(scrambles * points, scrambles * size, scrambles)
+
+    def batch(
+        self, stream: Stream, index: Array, layout: Layout, dim: int, dtype: DTypeLike
+    ) -> Array:
+        # In bit-reversed order a stride through the points is itself even, as the tail fit needs.
+        bits = (layout.size // layout.replicates).bit_length() - 1
+        low, high = bits // 2, bits - bits // 2
+        rows, columns = (
+            _reverse_bits(np.arange(1 << part, dtype=np.uint32) << (32 - part))
+            for part in (low, high)
+        )
+        first = index.astype(jnp.uint32) << bits
+        return _scrambled(stream, layout.replicates, rows + first, columns << low, dim, dtype)
+
+    def next_look(self, batches: Array) -> Array:
+        return 2 * batches  # Only a power of two of the points is even.
+
+    def cautious_error(self, error: Array, last_error: Array, hits: Array) -> Array:
+        # Doubling the points cuts the error by 2^1.5 at best (Owen, 1997); more is luck.
+        return jnp.maximum(error, last_error / 2**1.5)
 
 
 def _scrambled(
@@ -88,7 +109,7 @@ def _scrambled(
     dtype: Any,
     then: Callable[[Array], Array] = lambda x: x,
 ) -> Array:
-    """The points with indices `row + column`, whose bits do not overlap."""
+    """Under each scramble in turn, the points `row + column`, whose bits do not overlap."""
     bits = 8 * jnp.dtype(dtype).itemsize
     # A few coordinates would not fill a vector register, so the last axis spans several points.
     span = min(len(columns), 1 << (64 // dim).bit_length())
@@ -107,7 +128,7 @@ def _scrambled(
         x = x * (odd | 1)
         return then(from_words(_reverse_bits(x ^ x * (last << 1))))
 
-    return materialize(scramble).reshape(scrambles, -1, dim)
+    return materialize(scramble).reshape(-1, dim)
 
 
 def _digits(indices: Any, dim: int) -> Array:

@@ -7,17 +7,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
+from jax.sharding import Mesh
 
 from jaxmc.core.node import Node
-from jaxmc.core.types import Shape
-from jaxmc.kernels.barriers import materialize
-from jaxmc.kernels.philox import philox
-from jaxmc.kernels.sizes import pad_to_vector_width
+from jaxmc.core.types import PyTree, Shape
+from jaxmc.kernels.devices import on_devices
+from jaxmc.kernels.philox import Word, philox, philox_words
 from jaxmc.points.signed import from_words, to_unit
 
 # Away from the counters that jax.random itself uses with a Philox key.
-_ROOT: tuple[Any, ...] = (np.uint32(0), np.uint32(0), np.uint32(2**32 - 1))
+_ROOT: tuple[Word, ...] = (np.uint32(0), np.uint32(0), np.uint32(2**32 - 1))
 
 
 class Stream(Node):
@@ -56,33 +56,33 @@ class Stream(Node):
 
     def words(self, shape: Shape, bits: int = 32) -> Array:
         """Random unsigned words of 32 or 64 bits."""
-        return self._generate(shape, bits, lambda words: words)
+        return philox_words(self.key, self.path, math.prod(shape), bits, lambda x: x).reshape(shape)
 
     def signed_tails(self, shape: Shape, dtype: Any) -> Array:
         """Independent signed tails."""
-        return self._generate(shape, 8 * jnp.dtype(dtype).itemsize, from_words)
+        bits = 8 * jnp.dtype(dtype).itemsize
+        return philox_words(self.key, self.path, math.prod(shape), bits, from_words).reshape(shape)
 
     def uniform(self, shape: Shape, dtype: Any) -> Array:
         return to_unit(self.signed_tails(shape, dtype))
-
-    def _generate(self, shape: Shape, bits: int, convert: Callable[[Array], Array]) -> Array:
-        size, per_block = math.prod(shape), 128 // bits
-        blocks = pad_to_vector_width(size) // per_block
-
-        def generate() -> Array:
-            block = philox(self.key, (lax.broadcasted_iota(jnp.uint32, (blocks, 1), 0), *self.path))
-            # Choosing by column lets the compiler share one block among its words. Stacking them,
-            # a reshape, or much more work in this loop computes the block once for each word.
-            column = lax.broadcasted_iota(jnp.uint32, (blocks, per_block), 1)
-            if bits == 64:
-                high, low = (jnp.where(column == 0, block[i], block[i + 2]) for i in (0, 1))
-                return convert((high.astype(jnp.uint64) << 32) | low.astype(jnp.uint64))
-            even, odd = (jnp.where(column < 2, block[i], block[i + 2]) for i in (0, 1))
-            return convert(jnp.where(column & 1, odd, even))
-
-        return materialize(generate).ravel()[:size].reshape(shape)
 
     def jax_key(self, like: Any) -> Array:
         """A key for `jax.random` with the key dtype `like`."""
         data = jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct((), like))
         return jax.random.wrap_key_data(self.words(data.shape), dtype=like)
+
+
+def on_each_device(
+    fn: Callable[..., PyTree], mesh: Mesh | None, stream: Stream, *args: PyTree
+) -> PyTree:
+    """`fn(stream, *args)` with a stream for each device, its results joined along axis 0.
+
+    With a mesh, a scalar result becomes a vector over the devices.
+    """
+    if mesh is None:
+        return fn(stream, *args)
+
+    def own(device: Array, stream: Stream, *args: PyTree) -> PyTree:
+        return jax.tree.map(jnp.atleast_1d, fn(stream.fold(device), *args))
+
+    return on_devices(own, mesh, joined=True)(stream, *args)

@@ -9,7 +9,8 @@ from jax import Array, lax
 
 from jaxmc.core.arguments import elements
 from jaxmc.core.layout import flatten, unflatten
-from jaxmc.distributions.base import Batched
+from jaxmc.distributions.batched import Batched
+from jaxmc.distributions.density import Density
 from jaxmc.points.stream import Stream
 from jaxmc.rejection.mask import sure_log_ratio
 from jaxmc.special import normal
@@ -23,7 +24,7 @@ _STEPS = 96
 _RAY_OCTAVES = 24
 
 
-def search(stream: Stream, target: Batched, proposal: Batched, room: int) -> tuple[Array, Array]:
+def search(stream: Stream, target: Density, proposal: Batched, room: int) -> tuple[Array, Array]:
     """The largest log ratio found, and whether the ratio seems to have no bound at all.
 
     The best of a pilot's draws climb, and rays from the pilot's centre through them test the tails.

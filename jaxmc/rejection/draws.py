@@ -16,16 +16,18 @@ from jaxmc.core.layout import spec_of
 from jaxmc.core.node import Node
 from jaxmc.core.tangents import poison_tangents
 from jaxmc.core.transforms import is_traced
-from jaxmc.distributions.base import Batched
+from jaxmc.distributions.batched import Batched
+from jaxmc.distributions.density import Density
 from jaxmc.distributions.target import LogDensity, away_from_zero
-from jaxmc.estimators.arrays import summary_of
+from jaxmc.estimators.given import summary_of
 from jaxmc.estimators.gradients import refuse_moving_jumps
-from jaxmc.estimators.moments import Kind, Terms
 from jaxmc.estimators.plan import GRADIENTS
 from jaxmc.estimators.problem import describe, integrand_program
 from jaxmc.kernels.barriers import materialize
 from jaxmc.kernels.compiled import compiled
 from jaxmc.kernels.tables import to_rows
+from jaxmc.statistics.mean import Mean
+from jaxmc.statistics.statistic import Terms
 from jaxmc.tracing.jumps import analyse
 from jaxmc.tracing.program import Program
 
@@ -55,7 +57,7 @@ class Draws(Node):
     _samples: Any
     _rate: Array
     _largest: Array  # The largest log p/q seen.
-    _target: Batched
+    _target: Density
     _others: tuple[
         Batched, Array | None
     ]  # The proposal and any given bound, for their derivatives to be refused.
@@ -145,7 +147,7 @@ def _mean(draws: Draws, f: Program, asserted: bool, covariance: bool | None) -> 
     count = accepted.sum(dtype=jnp.int32)
 
     def value(
-        parts: tuple[Program, Batched], samples: Any, accepted: Array, _: Batched
+        parts: tuple[Program, Density], samples: Any, accepted: Array, _: Batched
     ) -> tuple[Array, Array]:
         values = materialize(lambda: to_rows(jax.vmap(parts[0])(samples), dtype))
         return values, jnp.ones(len(accepted), dtype)
@@ -158,7 +160,7 @@ def _mean(draws: Draws, f: Program, asserted: bool, covariance: bool | None) -> 
             jumps = analyse(_evaluate, parts, spec_of(samples)).jumps
             refuse_moving_jumps(jumps, moving_leaves(tangents[0]))
 
-        def moving(parts: tuple[Program, Batched]) -> tuple[Array, Array]:
+        def moving(parts: tuple[Program, Density]) -> tuple[Array, Array]:
             values, logs = _evaluate(*away_from_zero(parts, samples, accepted))
             change = jnp.where(accepted, logs - lax.stop_gradient(logs), 0)
             # The density's constant is unknown, so the ratios are scaled to a mean of 1.
@@ -176,14 +178,14 @@ def _mean(draws: Draws, f: Program, asserted: bool, covariance: bool | None) -> 
         materialize(lambda: jnp.where(accepted, values, first[:, None])), None, ratio, accepted
     )
     outputs = describe(f, spec_of(draws._samples, leading=1))
-    summary = summary_of(terms, Kind.PLAIN, outputs, covariance, jnp.maximum(count, 2))
+    summary = summary_of(terms, Mean, outputs, covariance, jnp.maximum(count, 2))[0]
     status = faults.first_fault(
         draws.status,
         faults.flag(count == 0, faults.Status.ZERO_WEIGHTS),
         summary.status | faults.flag(count < 2, faults.Status.TOO_FEW_HITS),
     )
     summary = summary._replace(status=status, unbounded=summary.unbounded | (count < 2))
-    return summary.estimate(outputs, Kind.PLAIN, Count(0, (1, count)))
+    return summary.estimate(outputs, Mean.pooling, Count(0, (1, count)))
 
 
 def _refuse_moving_support(proposal: Batched, moving: frozenset[int], samples: Any) -> None:
@@ -193,5 +195,5 @@ def _refuse_moving_support(proposal: Batched, moving: frozenset[int], samples: A
             raise ValueError(_MOVING_SUPPORT)
 
 
-def _evaluate(parts: tuple[Program, Batched], samples: Any) -> tuple[Any, Array]:
+def _evaluate(parts: tuple[Program, Density], samples: Any) -> tuple[Any, Array]:
     return jax.vmap(parts[0])(samples), parts[1]._log_density(samples)

@@ -12,15 +12,17 @@ from jax.typing import ArrayLike
 from jaxmc.core.arguments import as_count, as_key, as_mesh, as_scalar
 from jaxmc.core.derivatives import poison
 from jaxmc.core.status import Status, first_fault, flag, report
-from jaxmc.distributions.base import Batched
+from jaxmc.distributions.batched import Batched
+from jaxmc.distributions.density import Density
+from jaxmc.distributions.sampling import draw
 from jaxmc.distributions.target import as_target_and_proposal
 from jaxmc.estimators.reach import unreached
 from jaxmc.kernels.barriers import materialize
 from jaxmc.kernels.compiled import compiled
+from jaxmc.kernels.devices import share_of
 from jaxmc.kernels.memory import require_room
-from jaxmc.kernels.sizes import LONG_LOOP, pad_to_vector_width
-from jaxmc.points.sharing import on_each_device, share_of
-from jaxmc.points.stream import Stream
+from jaxmc.kernels.sizes import vector_length
+from jaxmc.points.stream import Stream, on_each_device
 from jaxmc.rejection.draws import Draws
 from jaxmc.special.elementary import log_above
 from jaxmc.statistics.pareto import hides_rounding
@@ -70,7 +72,7 @@ class Trial(NamedTuple):
 
 
 def sure_log_ratio(
-    target: Batched, proposal: Batched, points: Any, most_doubt: float = _MOST_DOUBT
+    target: Density, proposal: Batched, points: Any, most_doubt: float = _MOST_DOUBT
 ) -> tuple[Array, Array]:
     """log p/q, and the same less what rounding could have added, up to `most_doubt`."""
     below = proposal._log_density(points)
@@ -80,9 +82,9 @@ def sure_log_ratio(
     return ratio, jnp.where(jnp.isinf(ratio), ratio, ratio - doubt).astype(ratio.dtype)
 
 
-def trial(stream: Stream, target: Batched, proposal: Batched, log_m: Array, size: int) -> Trial:
-    drawn = pad_to_vector_width(size) if size > LONG_LOOP else size
-    points = proposal._draw_batch(stream.fold(0), drawn)
+def trial(stream: Stream, target: Density, proposal: Batched, log_m: Array, size: int) -> Trial:
+    drawn = vector_length(size)
+    points = draw(proposal, stream.fold(0), drawn)
     coins = stream.fold(1).signed_tails((drawn,), log_m.dtype)
 
     def test() -> tuple[Array, Array]:
@@ -94,7 +96,7 @@ def trial(stream: Stream, target: Batched, proposal: Batched, log_m: Array, size
 
 
 def verdict(
-    stream: Stream, target: Batched, proposal: Batched, log_m: Array, largest: Array, n: int
+    stream: Stream, target: Density, proposal: Batched, log_m: Array, largest: Array, n: int
 ) -> Array:
     """The status, given the largest ratio among the proposals."""
     return first_fault(
@@ -109,7 +111,7 @@ def verdict(
 
 
 def as_draws(
-    found: Trial, rate: Array, log_m: Array, status: Array, target: Batched, others: Any
+    found: Trial, rate: Array, log_m: Array, status: Array, target: Density, others: Any
 ) -> Draws:
     valid = status == 0
     return Draws._unchecked(
@@ -126,7 +128,7 @@ def as_draws(
 
 @compiled("n", "mesh")
 def _mask(
-    key: Array, target: Batched, proposal: Batched, log_m: Array, n: int, mesh: Mesh | None
+    key: Array, target: Density, proposal: Batched, log_m: Array, n: int, mesh: Mesh | None
 ) -> Draws:
     stream, fixed = Stream(key), lax.stop_gradient((target, proposal, log_m))
     own = functools.partial(trial, size=share_of("n", n, mesh))

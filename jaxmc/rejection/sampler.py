@@ -10,17 +10,18 @@ from jax.typing import ArrayLike
 
 from jaxmc.core.arguments import as_count, as_key, as_mesh, as_scalar
 from jaxmc.core.status import Status, first_fault, flag, report
-from jaxmc.distributions.base import Batched
+from jaxmc.distributions.batched import Batched
+from jaxmc.distributions.density import Density
 from jaxmc.distributions.target import as_target_and_proposal
 from jaxmc.estimators.problem import Problem
 from jaxmc.kernels.barriers import compute_if_any
 from jaxmc.kernels.batching import lanes_in_turn
 from jaxmc.kernels.compiled import compiled
+from jaxmc.kernels.devices import share_of
 from jaxmc.kernels.memory import require_room
 from jaxmc.kernels.packing import positions, take
 from jaxmc.kernels.sizes import batch_elements, pad_to_vector_width
-from jaxmc.points.sharing import on_each_device, share_of
-from jaxmc.points.stream import Stream
+from jaxmc.points.stream import Stream, on_each_device
 from jaxmc.rejection import bound
 from jaxmc.rejection.draws import Draws
 from jaxmc.rejection.mask import Trial, as_draws, trial, verdict
@@ -100,13 +101,13 @@ class _Sizes(NamedTuple):
 @compiled("sizes", "mesh")
 def _sample(
     key: Array,
-    target: Batched,
+    target: Density,
     proposal: Batched,
     log_m: Array | None,
     sizes: _Sizes,
     mesh: Mesh | None,
 ) -> Draws:
-    def fill(stream: Stream, target: Batched, proposal: Batched, log_m: Array | None) -> Any:
+    def fill(stream: Stream, target: Density, proposal: Batched, log_m: Array | None) -> Any:
         kept, *rest = _fill(stream, target, proposal, log_m, sizes, mesh)
         return kept, jnp.ones(sizes.n, bool), *rest
 
@@ -120,7 +121,7 @@ def _sample(
 
 def _fill(
     stream: Stream,
-    target: Batched,
+    target: Density,
     proposal: Batched,
     given: Array | None,
     sizes: _Sizes,

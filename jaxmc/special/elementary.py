@@ -113,3 +113,9 @@ def log1mexp(x: Array) -> Array:
     return jnp.where(
         near, log(-jnp.expm1(jnp.where(near, x, -1))), jnp.log1p(-jnp.exp(jnp.where(near, -1, x)))
     )
+
+
+def log_share(near: Array, far: Array) -> Array:
+    """log(1 − exp(far − near)): the share of one tail that lies outside a smaller one."""
+    distinct = far < near
+    return jnp.where(distinct, log(-jnp.expm1(jnp.where(distinct, far - near, -1))), -jnp.inf)

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.special import digamma
 
-from jaxmc.core.derivatives import is_moving, partial_derivative, with_jvp
+from jaxmc.core.derivatives import elementwise
+from jaxmc.core.types import Mask
 from jaxmc.kernels.barriers import compute_if_any, materialize
 from jaxmc.special import stirling
 from jaxmc.special.elementary import by_precision, gauss_legendre, log, log1mexp, log1pmx
@@ -114,20 +115,14 @@ def log_density(a: Array, b: Array, z: Array) -> tuple[Array, Array]:
     return point.log_density, jnp.where(point.flipped, -point.slope, point.slope)
 
 
-def _tangent(log_tail: Array, args: tuple[Array, ...], tangents: tuple[Array, ...]) -> Array:
-    total = jnp.zeros_like(log_tail)
-    for which in (0, 1):
-        if is_moving(tangents[which]):
-            total += partial_derivative(_log_lower, which)(*args) * tangents[which]
-    if is_moving(tangents[2]):
-        total += jnp.exp(log_density(*args)[0] - log_tail) * tangents[2]
-    return total
+def _slopes(log_tail: Array, a: Array, b: Array, z: Array) -> tuple[None, None, Array]:
+    return None, None, jnp.exp(log_density(a, b, z)[0] - log_tail)
 
 
-log_lower = with_jvp(_log_lower, _tangent)
+log_lower = elementwise(_log_lower, _slopes)
 """log P(Z ≤ z) for parameters (a, b). The upper tail is `log_lower(b, a, -z)`."""
 
 
-def log_tail(a: Array, b: Array, z: Array, upper: Array) -> Array:
+def log_tail(a: Array, b: Array, z: Array, upper: Mask) -> Array:
     """log P(Z > z) where `upper`, else log P(Z ≤ z)."""
     return log_lower(jnp.where(upper, b, a), jnp.where(upper, a, b), jnp.where(upper, -z, z))

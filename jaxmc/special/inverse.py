@@ -1,15 +1,11 @@
-"""Inverses of the incomplete beta function, and Student's t distribution through them."""
+"""The inverse of the incomplete beta function."""
 
-import math
-
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmc.core.derivatives import implicit, poison
-from jaxmc.kernels.compiled import compiled
-from jaxmc.special import incomplete, normal, stirling
-from jaxmc.special.elementary import by_precision, log
+from jaxmc.core.derivatives import implicit
+from jaxmc.special import incomplete, normal
+from jaxmc.special.elementary import by_precision
 
 _MOST_STEPS = 50
 
@@ -50,35 +46,3 @@ def beta_quantile(a: Array, b: Array, log_tail: Array, upper: Array) -> Array:
     root = _solve(*lax.stop_gradient(parameters))
     z = implicit(lambda z, p: incomplete.log_lower(p[0], p[1], z) - p[2], root, parameters)
     return jnp.where(upper, -z, z)
-
-
-def student_log_peak(df: Array, dim: int = 1) -> Array:
-    """The log density at the centre of the standard Student distribution in `dim` dimensions."""
-    a, half = df / 2, dim / 2
-    errors = stirling.error(a + half) - stirling.error(a)
-    return (a + half - 0.5) * jnp.log1p(half / a) - half + errors - half * math.log(2 * math.pi)
-
-
-def student_log_tail(df: Array, t: Array) -> Array:
-    """log P(T > t) for t ≥ 0. With a = df/2 and b = ½, P(|T| > t) is the tail at z = −log t²."""
-    central = t < by_precision(t, 1e-5, 1e-9)
-    z = -2 * log(jnp.where(central, 1, t))
-    far = incomplete.log_lower(df / 2, jnp.full_like(df, 0.5), z)
-    near = jnp.log1p(-2 * jnp.where(central, t, 0) * jnp.exp(student_log_peak(df)))
-    return jnp.where(central, near, far) - math.log(2)
-
-
-def student_distance(df: Array, log_tail: Array) -> Array:
-    """The t ≥ 0 with log P(T > t) = log_tail."""
-    log_outside = log_tail + math.log(2)
-    inside = -jnp.expm1(log_outside)
-    central, inner = inside < by_precision(df, 1e-6, 1e-10), inside < 0.5
-    target = jnp.where(inner, log(jnp.where(central, 0.25, inside)), log_outside)
-    z = beta_quantile(df / 2, jnp.full_like(df, 0.5), target, inner)
-    return jnp.where(central, 0.5 * inside * jnp.exp(-student_log_peak(df)), jnp.exp(-z / 2))
-
-
-@compiled()
-def student_multiple(df: Array, level: Array) -> Array:
-    df = jnp.clip(jax.lax.stop_gradient(df), 1, 1e12)
-    return poison(student_distance(df, jnp.log((1 - level) / 2)), (level > 0) & (level < 1))

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxmc.core.derivatives import with_slopes
+from jaxmc.core.derivatives import elementwise
 from jaxmc.core.marks import smooth
 from jaxmc.kernels.barriers import divide
 from jaxmc.special.elementary import (
@@ -98,12 +98,12 @@ def _gamma_log_kernel(x: Array, a: Array, rate: Array) -> Array:
     return a * log1pmx((rate * x - a) * (1 / a), z) - z
 
 
-def _gamma_slopes(x: Array, a: Array, rate: Array) -> tuple[Array, ...]:
+def _gamma_slopes(_: Array, x: Array, a: Array, rate: Array) -> tuple[Array, ...]:
     pull = a - 1 - rate * x
     return pull / x, log_ratio((rate * x - a) / a, x, a / rate) + 1 / a, pull / rate
 
 
-gamma_log_kernel = with_slopes(_gamma_log_kernel, _gamma_slopes)
+gamma_log_kernel = elementwise(_gamma_log_kernel, _gamma_slopes)
 """The gamma log density at x, less that at the mean."""
 
 
@@ -113,7 +113,7 @@ def _beta_log_kernel(x: Array, a: Array, b: Array) -> Array:
     return a * log1pmx(gap * (-1 / a), left) + b * log1pmx(gap * (1 / b), right) - left - right
 
 
-def _beta_slopes(x: Array, a: Array, b: Array) -> tuple[Array, ...]:
+def _beta_slopes(_: Array, x: Array, a: Array, b: Array) -> tuple[Array, ...]:
     gap, total = a * (1 - x) - b * x, a + b
     return (
         (gap + (2 * x - 1)) / (x * (1 - x)),
@@ -122,5 +122,5 @@ def _beta_slopes(x: Array, a: Array, b: Array) -> tuple[Array, ...]:
     )
 
 
-beta_log_kernel = with_slopes(_beta_log_kernel, _beta_slopes)
+beta_log_kernel = elementwise(_beta_log_kernel, _beta_slopes)
 """The beta log density at x, less that at the mean."""

@@ -1,8 +1,8 @@
 """The shape of the terms' tail, from the extremes that a streaming pass can keep.
 
-The terms are dealt into lanes, and each lane keeps its largest deviation. The top eighth or so of
+The terms are dealt into blocks, and each block keeps its largest deviation. The top eighth or so of
 those are nearly the top order statistics of all the terms. Nothing is sorted: the threshold is the
-least of the maxima of some groups of lanes.
+least of the maxima of some groups of blocks.
 """
 
 import math
@@ -49,14 +49,14 @@ def hides_rounding(log_density: Array, n: Any) -> Array:
     return (step**1.5 * jnp.sqrt(jnp.maximum(n, 1000.0)) > 1) & jnp.isfinite(step)
 
 
-def assess(deviations: Array, spread: Array, noise: Array, n: int, outputs: int) -> Tail:
-    """Judge each row of lane deviations, given the root of its sum of squares and its rounding."""
-    rows, lanes = deviations.shape
-    wanted = min(tail_size(n), lanes // 5)
+def fit_tail(deviations: Array, spread: Array, noise: Array, n: int, outputs: int) -> Tail:
+    """Judge each row of block deviations, given the root of its sum of squares and its rounding."""
+    rows, blocks = deviations.shape
+    wanted = min(tail_size(n), blocks // 5)
     # The least of g group maxima is exceeded by about g (log g + γ) values.
-    groups = max(1, next(g for g in range(1, lanes + 2) if g * (math.log(g) + 0.58) > wanted) - 1)
+    groups = max(1, next(g for g in range(1, blocks + 2) if g * (math.log(g) + 0.58) > wanted) - 1)
     peak = deviations.max(axis=1)
-    grouped = deviations[:, : lanes - lanes % groups].reshape(rows, -1, groups)
+    grouped = deviations[:, : blocks - blocks % groups].reshape(rows, -1, groups)
     threshold = jnp.maximum(grouped.max(axis=1).min(axis=1), peak * 1e-12)
 
     def scores(excess: Array, deviations: Array, large: Array) -> list[Array]:
@@ -77,6 +77,6 @@ def assess(deviations: Array, spread: Array, noise: Array, n: int, outputs: int)
     # Among many outputs some look heavy by chance.
     margin = max(0, math.sqrt(2 * math.log(outputs)) - 1.5) / jnp.sqrt(jnp.maximum(count, 1))
     heavy = (shape > INFINITE_VARIANCE + margin) & (hits < _WELL_SHARED) & (wanted >= FEWEST_HITS)
-    sparse = (carriers < FEWEST_HITS) & (lanes >= 100)
+    sparse = (carriers < FEWEST_HITS) & (blocks >= 100)
     sparse |= (count < FEWEST_HITS) & (peak > 4 * threshold) & (wanted >= FEWEST_HITS)
     return Tail(shape, heavy, varies & sparse & (hits < FEWEST_HITS))

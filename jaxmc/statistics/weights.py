@@ -9,12 +9,12 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxmc.core.arguments import as_tree, draws_in
-from jaxmc.core.derivatives import poison, tangent_of, with_jvp
+from jaxmc.core.derivatives import poison, safe_denominator, tangent_of, with_jvp
 from jaxmc.core.host import as_relative_logs
 from jaxmc.core.layout import spec_of
 from jaxmc.core.marks import transparent
 from jaxmc.core.status import Status, first_fault, flag, has_result, report
-from jaxmc.distributions.base import Batched
+from jaxmc.distributions.density import Density
 from jaxmc.distributions.target import as_target, away_from_zero
 from jaxmc.kernels.barriers import materialize
 from jaxmc.kernels.compiled import compiled
@@ -43,7 +43,7 @@ def log_weights(target: Any, proposal: Any, samples: Any) -> Array:
 
 
 def log_weights_at(
-    target: Batched, proposal: Batched, points: Any, below: Array | None = None
+    target: Density, proposal: Density, points: Any, below: Array | None = None
 ) -> Array:
     """log p/q. `below` is log q, if that is at hand."""
     above = target._log_density(points)
@@ -55,7 +55,7 @@ def log_weights_at(
 
 
 @compiled()
-def _log_weights(target: Batched, proposal: Batched, samples: Any) -> tuple[Array, Array]:
+def _log_weights(target: Density, proposal: Density, samples: Any) -> tuple[Array, Array]:
     def rule(logs: Array, primals: Any, tangents: Any) -> Array:
         alive = logs != -jnp.inf
 
@@ -94,7 +94,7 @@ def _ess(logs: Array) -> tuple[Array, Array]:
         weights = materialize(lambda: jnp.exp(logs - top))
         total = weights.sum()
         status = weight_status(top, total)
-        return poison(total**2 / (weights * weights).sum(), status == 0), status
+        return poison(effective_size(total, (weights * weights).sum()), status == 0), status
 
     return by_column(of_column, logs)
 
@@ -120,3 +120,8 @@ def by_column(fn: Callable[[Array], Any], logs: Array) -> Any:
     for _ in range(logs.ndim - 1):
         fn = jax.vmap(fn, in_axes=1)
     return fn(logs)
+
+
+def effective_size(total: Array, squares: Array) -> Array:
+    """Kish's (Σw)²/Σw², from the two sums; 0 if there is no weight."""
+    return total**2 / safe_denominator(squares)

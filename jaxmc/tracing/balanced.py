@@ -13,6 +13,7 @@ from jax import Array, lax
 from jax.extend.core import ClosedJaxpr, Literal
 
 from jaxmc.core.derivatives import safe_denominator
+from jaxmc.kernels.barriers import keep_rounding
 from jaxmc.tracing.bodies import bind
 
 
@@ -46,7 +47,7 @@ def _apply(eqn: Any, inputs: list[Any]) -> list[Any]:
 def _inverse_size(x: Array) -> Array:
     """The barrier keeps XLA from merging this quotient with others, in which it could overflow."""
     size = abs(lax.stop_gradient(x))
-    return lax.optimization_barrier(1 / safe_denominator(jnp.where(size < jnp.inf, size, 1)))
+    return keep_rounding(1 / safe_denominator(jnp.where(size < jnp.inf, size, 1)))
 
 
 def _divide(x: Array, y: Array, **_: Any) -> Array:

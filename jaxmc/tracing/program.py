@@ -82,6 +82,12 @@ class Program(Node):
         nested = (inner for eqn in equations for inner in nested_equations(eqn))
         return any("custom_vjp" in eqn.primitive.name for eqn in (*equations, *nested))
 
+    def outputs_reached_by(self, argument: int) -> list[bool]:
+        """For each leaf of the result, whether it depends on this leaf of the arguments."""
+        jaxpr = self.code.jaxpr
+        reached = dependents(jaxpr, [jaxpr.invars[argument]])
+        return [is_among(atom, reached) for atom in jaxpr.outvars]
+
     def widest(self) -> int:
         """The most elements in any array that one call makes from its arguments."""
         jaxpr = self.code.jaxpr

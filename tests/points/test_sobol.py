@@ -6,6 +6,7 @@ from scipy import stats
 
 import jaxmc as mc
 from jaxmc.points import sobol
+from jaxmc.points.point_set import Layout
 from jaxmc.points.stream import Stream
 from tests.support import KEY, LEAST_P, keys, ks_p
 
@@ -33,7 +34,11 @@ def test_any_n_is_the_start_of_one_sequence():
 
 def test_batches_continue_one_sequence():
     def batch(index, size):
-        return sobol.sobol_batch(Stream(KEY), 2, jnp.int32(index), size, 3, jnp.float32)
+        return (
+            sobol.Sobol()
+            .batch(Stream(KEY), jnp.int32(index), Layout(0, 2 * size, 2), 3, jnp.float32)
+            .reshape(2, size, 3)
+        )
 
     parts = np.concatenate([batch(i, 8) for i in range(4)], axis=1)
     np.testing.assert_array_equal(np.sort(parts, axis=1), np.sort(batch(0, 32), axis=1))

@@ -11,11 +11,12 @@ from jax.typing import ArrayLike
 from jaxmc.core.arguments import as_floats, float_dtype
 from jaxmc.core.derivatives import poison
 from jaxmc.core.host import relative_to_largest
-from jaxmc.core.types import Shape
+from jaxmc.core.types import Mask, Scalar, Shape
+from jaxmc.distributions.batched import formula
 from jaxmc.distributions.families import alias
-from jaxmc.distributions.families.elementary import on_support
+from jaxmc.distributions.line import as_integer, on_support
 from jaxmc.distributions.rare_classes import DEFENSIVE_SHARE, LIFT, is_rare, product_over_point
-from jaxmc.distributions.univariate import Univariate, as_integer
+from jaxmc.distributions.univariate import Univariate
 from jaxmc.kernels.barriers import compute_if_any, materialize
 from jaxmc.kernels.compiled import compiled
 from jaxmc.kernels.packing import take
@@ -46,8 +47,8 @@ class Categorical(Univariate):
         distributions".
     """
 
-    _shown = ("probs",)
-    _requirement = "finite probs >= 0, or logits below inf, with no NaN and a positive total"
+    requirement = "finite probs >= 0, or logits below inf, with no NaN and a positive total"
+    discrete = True
     _sums_masses = True
     _even_share: Any = None  # The share of the draws that ignore the table and take any class.
 
@@ -66,20 +67,15 @@ class Categorical(Univariate):
                 f"shape is {given.shape}."
             )
         self.probs, self.logits, self._table, self._is_valid = _set_up(given, probs is None)
-        self._validate()
 
     @property
     def _point_shape(self) -> Shape:
         return self.probs.shape[:-1]
 
-    @property
-    def _point(self) -> Any:
-        return jax.ShapeDtypeStruct(self._point_shape, jnp.int32)
-
-    def _valid(self) -> Array:
+    def valid(self) -> Array:
         return self._is_valid
 
-    def _bounds(self) -> tuple[Any, Any]:
+    def support(self) -> tuple[Scalar, Scalar]:
         classes, possible = jnp.arange(self.probs.shape[-1]), self.logits > -jnp.inf
         return jnp.argmax(possible, axis=-1), jnp.max(jnp.where(possible, classes, 0), axis=-1)
 
@@ -88,17 +84,19 @@ class Categorical(Univariate):
         rows = jnp.arange(values.size // size, dtype=jnp.int32).reshape(values.shape[:-1])
         return take(values.ravel(), rows * size + jnp.clip(k, 0, size - 1))
 
-    def _log_prob(self, x: Array) -> Array:
+    @formula
+    def log_prob(self, x: Array) -> Array:
         k = as_integer(x)
         outside = (x < 0) | (k >= self.probs.shape[-1]) | (x > k)
         return on_support(x, outside, self._pick(self.logits, k))
 
-    def _log_tail(self, x: Array, upper: Any) -> Array:
+    @formula
+    def log_tail(self, x: Array, upper: Mask) -> Array:
         last = self.probs.ndim - 1
         above = self._pick(lax.cumsum(self.probs, last, reverse=True), x + 1)
         return jnp.log(jnp.where(upper, above, self._pick(lax.cumsum(self.probs, last), x)))
 
-    def _log_between(self, low: Array, high: Array, x: Array, upper: Any) -> tuple[Array, Array]:
+    def _log_between(self, low: Array, high: Array, x: Array, upper: Mask) -> tuple[Array, Array]:
         size = self.probs.shape[-1]
         if low.size * size > max(_MOST_SUMMED, self.probs.size):
             return super()._log_between(low, high, x, upper)
@@ -149,7 +147,7 @@ class Categorical(Univariate):
             scores = materialize(lambda: lax.stop_gradient(self.probs) / -clocks)
             return lax.argmax(scores, scores.ndim - 1, jnp.int32)
         drawn = alias.draw(
-            lax.stop_gradient(self._tabled()._table), stream, (n, *self._point_shape)
+            lax.stop_gradient(self._prepared()._table), stream, (n, *self._point_shape)
         )
         if self._even_share is None:
             return drawn
@@ -161,10 +159,7 @@ class Categorical(Univariate):
 
         return drawn + compute_if_any(self._even_share[0] > 0, change)
 
-    def _draw_all(self, stream: Stream, n: int, valid: Array) -> Array:
-        return Univariate._draw_all(self._tabled(), stream, n, valid)
-
-    def _tabled(self) -> Self:
+    def _prepared(self) -> Self:
         """Several rows get their tables only when drawn from, since often each is drawn once."""
         return self if self._table else self._replace(_table=_tables(self.probs, self._is_valid))
 
@@ -191,6 +186,6 @@ def _set_up(given: Array, in_logs: bool) -> tuple[Array, Array, Any, Array]:
 
 
 def _tables(probs: Array, valid: Array) -> alias.AliasTable:
-    usable = lax.stop_gradient(jnp.where(valid, probs, 1 / probs.shape[-1]))
-    table = jax.vmap(alias.build)(usable.reshape(-1, probs.shape[-1]))
+    checked = lax.stop_gradient(jnp.where(valid, probs, 1 / probs.shape[-1]))
+    table = jax.vmap(alias.build)(checked.reshape(-1, probs.shape[-1]))
     return jax.tree.map(lambda part: part.reshape(probs.shape), table)

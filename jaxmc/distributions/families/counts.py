@@ -19,7 +19,10 @@ from jaxmc.core.arguments import as_parameters, as_real, common_shape
 from jaxmc.core.host import rounded_away
 from jaxmc.core.marks import smooth
 from jaxmc.core.node import select
-from jaxmc.distributions.families.elementary import on_support
+from jaxmc.core.types import Mask, Scalar
+from jaxmc.distributions.batched import formula
+from jaxmc.distributions.inversion import bisect
+from jaxmc.distributions.line import LARGEST_COUNT, as_integer, on_support
 from jaxmc.distributions.rare_classes import (
     DEFENSIVE_SHARE,
     count_ratio,
@@ -27,8 +30,8 @@ from jaxmc.distributions.rare_classes import (
     product_over_point,
 )
 from jaxmc.distributions.retry import until_accepted
-from jaxmc.distributions.univariate import LARGEST_COUNT, Univariate, as_integer
-from jaxmc.kernels.barriers import compute_if_any, divide, materialize
+from jaxmc.distributions.univariate import Univariate
+from jaxmc.kernels.barriers import compute_if_any, divide, keep_rounding, materialize
 from jaxmc.kernels.sums import everywhere
 from jaxmc.points.signed import to_unit
 from jaxmc.points.stream import Stream
@@ -41,11 +44,8 @@ BINOMIAL_SHIFT = 0.5
 
 
 class _Count(Univariate):
-    _excess: Any  # What the cast took from a rate or a probability given in float64.
-
-    @property
-    def _point(self) -> Any:
-        return jax.ShapeDtypeStruct(self._point_shape, jnp.int32)
+    discrete = True
+    _excess: Array | np.ndarray  # What the cast took from a rate or a probability given in float64.
 
     def _mean(self) -> tuple[Array, Array]:
         """The mean as an exact int32 and a small remainder."""
@@ -58,9 +58,10 @@ class _Count(Univariate):
         whole, rest = self._mean()
         return (k - whole).astype(rest.dtype) - rest
 
-    def _log_prob(self, x: Array) -> Array:
+    @formula
+    def log_prob(self, x: Array) -> Array:
         k = as_integer(x)
-        outside = (x < 0) | (x > self._bounds()[1]) | (x > k)
+        outside = (x < 0) | (x > self.support()[1]) | (x > k)
         return on_support(x, outside, smooth(self._log_mass)(jnp.where(outside, 0, k)))
 
     @property
@@ -74,12 +75,14 @@ class _Count(Univariate):
         usual = jnp.exp(change - lax.stop_gradient(change))
         return usual * (1 + compute_if_any(raised.any(), lambda: product_over_point(factors()) - 1))
 
-    def _bracket(self, log_tail: Array) -> tuple[Any, Any]:
-        # Bernstein's inequality, with the mean standing in for the variance.
+    @formula
+    def inverse_log_tail(self, log_p: Array, upper: Array) -> Array:
+        # The bracket is Bernstein's inequality, with the mean standing in for the variance.
         whole, rest = self._mean()
-        reach = as_integer(jnp.sqrt(-2 * log_tail * (whole + rest)) - log_tail + 3)
-        low, high = (as_integer(jnp.asarray(end)) for end in self._bounds())
-        return whole - jnp.minimum(reach, whole - low), whole + jnp.minimum(reach, high - whole)
+        reach = as_integer(jnp.sqrt(-2 * log_p * (whole + rest)) - log_p + 3)
+        low, high = (as_integer(jnp.asarray(end)) for end in self.support())
+        bracket = whole - jnp.minimum(reach, whole - low), whole + jnp.minimum(reach, high - whole)
+        return bisect(self, log_p, upper, bracket)
 
 
 class Poisson(_Count):
@@ -93,18 +96,16 @@ class Poisson(_Count):
         Hörmann (1993), "The transformed rejection method for generating Poisson random variables".
     """
 
-    _shown = ("rate",)
-    _requirement = "a rate from 0 to 2.1e9: larger counts do not fit int32"
+    requirement = "a rate from 0 to 2.1e9: larger counts do not fit int32"
 
     def __init__(self, rate: ArrayLike) -> None:
         (self.rate,) = as_parameters(rate=rate)
         self._excess = rounded_away(self.rate.dtype, "rate", rate)
-        self._validate()
 
-    def _valid(self) -> Array:
+    def valid(self) -> Array:
         return everywhere((self.rate >= 0) & (self.rate <= 2.1e9))
 
-    def _bounds(self) -> tuple[Any, Any]:
+    def support(self) -> tuple[Scalar, Scalar]:
         return 0, jnp.inf
 
     def _mean(self) -> tuple[Array, Array]:
@@ -116,7 +117,8 @@ class Poisson(_Count):
         general = stirling.poisson_log_mass(k.astype(rate.dtype), self._offset(k), rate)
         return jnp.where(k == 0, -self.rate, jnp.where(_is_normal(self.rate), general, -jnp.inf))
 
-    def _log_tail(self, x: Array, upper: Any) -> Array:
+    @formula
+    def log_tail(self, x: Array, upper: Mask) -> Array:
         # K > k exactly when the (k + 1)th arrival, a gamma variable, comes before `rate`.
         a, rate = x.astype(self.rate.dtype) + 1, jnp.where(_is_normal(self.rate), self.rate, 1)
         z = log_ratio(-(self._offset(x) + 1) / a, rate, a)
@@ -124,7 +126,7 @@ class Poisson(_Count):
         return jnp.where(_is_normal(self.rate), general, jnp.where(upper, -jnp.inf, 0))
 
     def _draw(self, stream: Stream, n: int) -> Array:
-        rate = lax.stop_gradient(jnp.where(self._valid(), self.rate, 0))
+        rate = lax.stop_gradient(jnp.where(self.valid(), self.rate, 0))
         small, shape = rate < _SMALL_MEAN, (n, *self._point_shape)
 
         def by_rejection() -> Array:
@@ -166,8 +168,7 @@ class Binomial(_Count):
         Hörmann (1993), "The generation of binomial random variates".
     """
 
-    _shown = ("n", "p")
-    _requirement = "a whole n from 0 to 2,147,483,646, which fits int32, and 0 <= p <= 1"
+    requirement = "a whole n from 0 to 2,147,483,646, which fits int32, and 0 <= p <= 1"
 
     def __init__(self, n: ArrayLike, p: ArrayLike) -> None:
         trials = as_real("n", n)
@@ -178,13 +179,12 @@ class Binomial(_Count):
         (self.p,) = as_parameters(p=p)
         self._excess = rounded_away(self.p.dtype, "p", p)
         common_shape(n=self.n.shape, p=self.p.shape)
-        self._validate()
 
-    def _valid(self) -> Array:
+    def valid(self) -> Array:
         counts = (self.n >= 0) & (self.n <= LARGEST_COUNT)
         return everywhere(counts) & everywhere((self.p >= 0) & (1 - self.p >= self._excess))
 
-    def _bounds(self) -> tuple[Any, Any]:
+    def support(self) -> tuple[Scalar, Scalar]:
         return 0, self.n
 
     def _mean(self) -> tuple[Array, Array]:
@@ -202,7 +202,7 @@ class Binomial(_Count):
     def _rarer(self) -> tuple[Self, Array]:
         """The count of the rarer outcome, whose chance floats resolve; and if that is failure."""
         failure, excess = self.p > 0.5, lax.stop_gradient(self._excess)
-        rounded = lax.optimization_barrier(1 - self.p)  # Exact, unless XLA regroups it.
+        rounded = keep_rounding(1 - self.p)  # Exact, unless XLA regroups it.
         q = rounded - excess
         excess = jnp.where(failure, lax.stop_gradient(rounded - q) - excess, excess)
         return self._replace(p=jnp.where(failure, q, self.p), _excess=excess), failure
@@ -214,7 +214,8 @@ class Binomial(_Count):
         general = _binomial_log_mass(safe, k, rarer._offset(k))
         return jnp.where(_is_normal(rarer.p), general, jnp.where(k == 0, 0, -jnp.inf))
 
-    def _log_tail(self, x: Array, upper: Any) -> Array:
+    @formula
+    def log_tail(self, x: Array, upper: Mask) -> Array:
         rarer, failure = self._rarer()
         x, upper = jnp.where(failure, self.n - 1 - x, x), failure != upper
         # K > k exactly when the (k + 1)th smallest of n uniforms, a beta variable, is below p.
@@ -225,7 +226,7 @@ class Binomial(_Count):
         return jnp.where(_is_normal(rarer.p), general, jnp.where(upper, -jnp.inf, 0))
 
     def _draw(self, stream: Stream, n: int) -> Array:
-        valid, shape = self._valid(), (n, *self._point_shape)
+        valid, shape = self.valid(), (n, *self._point_shape)
         rarer, failure = lax.stop_gradient(self)._rarer()
         trials, p = jnp.where(valid, self.n, 0), jnp.where(valid, rarer.p, 0)
         small = trials * p < _SMALL_MEAN

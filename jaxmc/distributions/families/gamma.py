@@ -10,10 +10,11 @@ from jax.typing import ArrayLike
 
 from jaxmc.core.arguments import as_parameters
 from jaxmc.core.marks import smooth
-from jaxmc.distributions.base import Batched
-from jaxmc.distributions.families.elementary import on_support, strictly_between
+from jaxmc.core.types import Mask, Scalar
+from jaxmc.distributions.batched import Batched, formula
 from jaxmc.distributions.families.gamma_draws import gamma_parts
-from jaxmc.distributions.univariate import Univariate, positive
+from jaxmc.distributions.line import on_support, positive, strictly_between
+from jaxmc.distributions.univariate import Univariate
 from jaxmc.kernels.batching import in_long_rows
 from jaxmc.kernels.sums import along_rows
 from jaxmc.points.stream import Stream
@@ -37,21 +38,19 @@ class Gamma(Univariate):
         Figurnov, Mohamed and Mnih (2018), "Implicit reparameterization gradients".
     """
 
-    _shown = ("concentration", "rate")
-    _requirement = "a finite concentration > 0 and a finite rate > 0"
-    _has_poles = True
+    requirement = "a finite concentration > 0 and a finite rate > 0"
 
     def __init__(self, concentration: ArrayLike, rate: ArrayLike = 1.0) -> None:
         self.concentration, self.rate = as_parameters(concentration=concentration, rate=rate)
-        self._validate()
 
-    def _valid(self) -> Array:
+    def valid(self) -> Array:
         return positive(self.concentration, self.rate)
 
-    def _bounds(self) -> tuple[Any, Any]:
+    def support(self) -> tuple[Scalar, Scalar]:
         return 0.0, jnp.inf
 
-    def _log_prob(self, x: Array) -> Array:
+    @formula
+    def log_prob(self, x: Array) -> Array:
         shape = jnp.broadcast_shapes(x.shape, self._point_shape)
         a, rate = self.concentration, self.rate
         height = stirling.gamma_peak(a, stirling.error(a)) - log(a / rate)
@@ -61,17 +60,16 @@ class Gamma(Univariate):
             lambda p, shape: _gamma_log_prob(x.reshape(shape), *p), (a, rate, height), shape
         )
 
-    def _z(self, x: Array) -> Array:
+    @formula
+    def log_tail(self, x: Array, upper: Mask) -> Array:
         a, rate = self.concentration, self.rate
-        return log_ratio((rate * x - a) / a, x, a / rate)
+        z = log_ratio((rate * x - a) / a, x, a / rate)
+        return incomplete.log_tail(a, incomplete.gamma_limit(a), z, upper)
 
-    def _log_tail(self, x: Array, upper: Any) -> Array:
+    @formula
+    def inverse_log_tail(self, log_p: Array, upper: Array) -> Array:
         a = self.concentration
-        return incomplete.log_tail(a, incomplete.gamma_limit(a), self._z(x), upper)
-
-    def _invert(self, log_tail: Array, upper: Array) -> Array:
-        a = self.concentration
-        z = beta_quantile(a, incomplete.gamma_limit(a), log_tail, upper)
+        z = beta_quantile(a, incomplete.gamma_limit(a), log_p, upper)
         return strictly_between(a / self.rate * jnp.exp(z), 0, jnp.inf)
 
     @smooth
@@ -94,21 +92,19 @@ class Beta(Univariate):
         incomplete beta function ratios".
     """
 
-    _shown = ("a", "b")
-    _requirement = "finite a > 0 and b > 0"
-    _has_poles = True
+    requirement = "finite a > 0 and b > 0"
 
     def __init__(self, a: ArrayLike, b: ArrayLike) -> None:
         self.a, self.b = as_parameters(a=a, b=b)
-        self._validate()
 
-    def _valid(self) -> Array:
+    def valid(self) -> Array:
         return positive(self.a, self.b)
 
-    def _bounds(self) -> tuple[Any, Any]:
+    def support(self) -> tuple[Scalar, Scalar]:
         return 0.0, 1.0
 
-    def _log_prob(self, x: Array) -> Array:
+    @formula
+    def log_prob(self, x: Array) -> Array:
         a, b, inside = self.a, self.b, (x > 0) & (x < 1)
         peak, total = stirling.beta_peak(a, b, stirling.beta_error(a, b)), a + b
         height = peak - log(a / total * (b / total))
@@ -116,12 +112,14 @@ class Beta(Univariate):
         at_end = _at_zero(jnp.where(x > 0, b, a), jnp.where(x > 0, a, b))
         return on_support(x, (x < 0) | (x > 1), jnp.where(inside, log_prob, at_end))
 
-    def _log_tail(self, x: Array, upper: Any) -> Array:
+    @formula
+    def log_tail(self, x: Array, upper: Mask) -> Array:
         a, b, y = self.a, self.b, 1 - x
         return incomplete.log_tail(a, b, log_ratio((b * x - a * y) / (a * y), x, a * y / b), upper)
 
-    def _invert(self, log_tail: Array, upper: Array) -> Array:
-        return _share(self.a, self.b, beta_quantile(self.a, self.b, log_tail, upper))
+    @formula
+    def inverse_log_tail(self, log_p: Array, upper: Array) -> Array:
+        return _share(self.a, self.b, beta_quantile(self.a, self.b, log_p, upper))
 
     @smooth
     def _draw(self, stream: Stream, n: int) -> Array:
@@ -145,8 +143,7 @@ class Dirichlet(Batched):
         Devroye (1986), "Non-Uniform Random Variate Generation", section XI.4.
     """
 
-    _shown = ("concentration",)
-    _requirement = "finite concentrations > 0"
+    requirement = "finite concentrations > 0"
     _has_poles = True
 
     def __init__(self, concentration: ArrayLike) -> None:
@@ -159,13 +156,14 @@ class Dirichlet(Batched):
     def _point(self) -> Any:
         return jax.ShapeDtypeStruct(self.concentration.shape, self.concentration.dtype)
 
-    def _valid(self) -> Array:
+    def valid(self) -> Array:
         return positive(self.concentration)
 
-    def _bounds(self) -> tuple[Any, Any]:
+    def support(self) -> tuple[Scalar, Scalar]:
         return 0.0, jnp.inf  # A component rounds to 1 harmlessly, since the others hold the rest.
 
-    def _log_prob(self, x: Array) -> Array:
+    @formula
+    def log_prob(self, x: Array) -> Array:
         a = self.concentration
         total = a.sum(axis=-1, keepdims=True)
         # Independent gammas with rate `total`, conditioned on their sum being 1.

@@ -12,17 +12,17 @@ from jax.typing import ArrayLike
 from jaxmc.core.arguments import as_floats, as_parameters, common_shape
 from jaxmc.core.marks import smooth
 from jaxmc.core.types import Shape
-from jaxmc.distributions.base import Batched
-from jaxmc.distributions.families.elementary import strictly_between
+from jaxmc.distributions.batched import Batched, formula
 from jaxmc.distributions.families.gamma_draws import gamma_parts
-from jaxmc.distributions.univariate import positive
+from jaxmc.distributions.line import positive, strictly_between
 from jaxmc.kernels.barriers import compute_if_any, materialize
 from jaxmc.kernels.compiled import compiled
-from jaxmc.kernels.sums import everywhere
+from jaxmc.kernels.sums import everywhere, matmul
 from jaxmc.points.stream import Stream
 from jaxmc.special import incomplete, normal
 from jaxmc.special.elementary import LOG_TWO_PI, by_precision, log
-from jaxmc.special.inverse import beta_quantile, student_log_peak
+from jaxmc.special.inverse import beta_quantile
+from jaxmc.special.student import student_log_kernel, student_log_peak
 
 _SOLVED = 128  # In fewer dimensions a product with the inverse is faster than solving.
 _RANK_TOLERANCE = 4  # In units of eps: the least eigenvalue of a correlation matrix of full rank.
@@ -66,9 +66,9 @@ class _Elliptical(Batched):
     @property
     def _matrix(self) -> Array:
         lower = jnp.tril(self.scale_tril)
-        return jnp.matmul(lower, lower.mT, precision="highest")
+        return matmul(lower, lower.mT)
 
-    def _valid(self) -> Array:
+    def valid(self) -> Array:
         # A fault anywhere in a Cholesky factor reaches its diagonal.
         diagonal = jnp.diagonal(self.scale_tril, axis1=-2, axis2=-1)
         return jnp.isfinite(self.loc).all() & positive(diagonal)
@@ -84,7 +84,7 @@ class _Elliptical(Batched):
     def _stretch(self, z: Array) -> Array:
         factor = jnp.tril(self.scale_tril)
         if self._rotation is not None:
-            factor = jnp.matmul(factor, self._rotation, precision="highest")
+            factor = matmul(factor, self._rotation)
         return _apply(factor, z)
 
     def _distance_and_volume(self, x: Array, shrink: Any = 1) -> tuple[Array, Array]:
@@ -122,9 +122,8 @@ class MultivariateNormal(_Elliptical):
         Carlo techniques for option pricing".
     """
 
-    _shown = ("loc", "cov")
     _matrix_name = "cov"
-    _requirement = "a finite loc and a symmetric, positive definite cov" + _FULL_RANK
+    requirement = "a finite loc and a symmetric, positive definite cov" + _FULL_RANK
 
     def __init__(self, loc: ArrayLike, cov: ArrayLike) -> None:
         self._set_geometry(loc, cov)
@@ -135,14 +134,13 @@ class MultivariateNormal(_Elliptical):
         """The covariance matrix."""
         return self._matrix
 
-    def _log_prob(self, x: Array) -> Array:
+    @formula
+    def log_prob(self, x: Array) -> Array:
         distance, volume = self._distance_and_volume(x)
         return -0.5 * (distance + self._point_shape[-1] * LOG_TWO_PI) - volume
 
-    def _transform(self, tails: Array) -> Array:
-        return self._from_normal(normal.quantiles(tails))
-
-    def _from_normal(self, z: Array) -> Array:
+    @formula
+    def from_normal(self, z: Array) -> Array:
         return self.loc + self._stretch(z.reshape(len(z), *self._point_shape))
 
 
@@ -160,9 +158,8 @@ class MultivariateStudentT(_Elliptical):
         Kotz and Nadarajah (2004), "Multivariate t Distributions and Their Applications".
     """
 
-    _shown = ("df", "loc", "scale_matrix")
     _matrix_name = "scale_matrix"
-    _requirement = (
+    requirement = (
         "a finite df > 0, a finite loc and a symmetric, positive definite scale_matrix" + _FULL_RANK
     )
 
@@ -184,10 +181,11 @@ class MultivariateStudentT(_Elliptical):
     def _uniform_dim(self) -> int:
         return int(np.prod(self._point_shape[:-1])) * (self._point_shape[-1] + 1)
 
-    def _valid(self) -> Array:
-        return super()._valid() & positive(self.df)
+    def valid(self) -> Array:
+        return super().valid() & positive(self.df)
 
-    def _log_prob(self, x: Array) -> Array:
+    @formula
+    def log_prob(self, x: Array) -> Array:
         @smooth
         def remoteness() -> Array:
             spread = jnp.diagonal(self.scale_tril, axis1=-2, axis2=-1)
@@ -199,8 +197,8 @@ class MultivariateStudentT(_Elliptical):
             self._point_shape[-1],
         )
         distance, volume = self._distance_and_volume(x, jnp.exp(-log_size)[..., None])
-        fall = (self.df + dim) / 2 * (jnp.log1p(distance / self.df) + 2 * log_size)
-        return student_log_peak(self.df, dim) - volume - fall
+        kernel = student_log_kernel(self.df, dim, distance / self.df, log_size)
+        return student_log_peak(self.df, dim) - volume + kernel
 
     def _transform(self, tails: Array) -> Array:
         tails, a = tails.reshape(len(tails), *self._point_shape[:-1], -1), self.df / 2

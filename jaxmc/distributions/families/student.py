@@ -1,7 +1,6 @@
 """Student's t distribution."""
 
 import math
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
@@ -9,11 +8,18 @@ from jax.typing import ArrayLike
 
 from jaxmc.core.arguments import as_parameters
 from jaxmc.core.marks import smooth
-from jaxmc.distributions.families.elementary import strictly_between
-from jaxmc.distributions.univariate import Univariate, positive
+from jaxmc.core.types import Mask
+from jaxmc.distributions.batched import formula
+from jaxmc.distributions.line import positive, strictly_between
+from jaxmc.distributions.univariate import Univariate
 from jaxmc.points.stream import Stream
 from jaxmc.special.elementary import by_precision, log, log1mexp, log_above, polynomial
-from jaxmc.special.inverse import student_distance, student_log_peak, student_log_tail
+from jaxmc.special.student import (
+    student_distance,
+    student_log_kernel,
+    student_log_peak,
+    student_log_tail,
+)
 
 
 class StudentT(Univariate):
@@ -30,41 +36,42 @@ class StudentT(Univariate):
         Bailey (1994), "Polar generation of random variates with the t-distribution".
     """
 
-    _shown = ("df", "loc", "scale")
-    _requirement = "a finite df > 0, a finite loc and a finite scale > 0"
-    _covers_space = True
+    requirement = "a finite df > 0, a finite loc and a finite scale > 0"
 
     def __init__(self, df: ArrayLike, loc: ArrayLike = 0.0, scale: ArrayLike = 1.0) -> None:
         self.df, self.loc, self.scale = as_parameters(df=df, loc=loc, scale=scale)
-        self._validate()
 
-    def _valid(self) -> Array:
+    def valid(self) -> Array:
         return positive(self.df, self.scale) & jnp.isfinite(self.loc).all()
 
+    @formula
     @smooth
-    def _log_prob(self, x: Array) -> Array:
+    def log_prob(self, x: Array) -> Array:
         z = (x - self.loc) / (self.scale * jnp.sqrt(self.df))
         huge = abs(z) > 1e9  # Its square could overflow.
         small, large = jnp.where(huge, 0, z), jnp.where(huge, abs(z), 1)
-        fall = jnp.log1p(small * small) + 2 * log(large)
-        return student_log_peak(self.df) - jnp.log(self.scale) - (self.df + 1) / 2 * fall
+        kernel = student_log_kernel(self.df, 1, small * small, log(large))
+        return student_log_peak(self.df) - jnp.log(self.scale) + kernel
 
-    def _log_tail(self, x: Array, upper: Any) -> Array:
+    @formula
+    def log_tail(self, x: Array, upper: Mask) -> Array:
         t = jnp.where(upper, x - self.loc, self.loc - x) / self.scale
         beyond = student_log_tail(self.df, jnp.where(t < 0, -t, t))
         return jnp.where(t < 0, log1mexp(beyond), beyond)
 
-    def _invert(self, log_tail: Array, upper: Array) -> Array:
-        return self._place(jnp.where(upper, 1, -1) * student_distance(self.df, log_tail))
+    @formula
+    def inverse_log_tail(self, log_p: Array, upper: Array) -> Array:
+        return _placed(self, jnp.where(upper, 1, -1) * student_distance(self.df, log_p))
 
     def _draw(self, stream: Stream, n: int) -> Array:
         shape, dtype = (n, *self._point_shape), self._dtype
         power = log_above(stream.fold(0).signed_tails(shape, dtype)) * (-1 / self.df)
         radius = jnp.exp(power) * jnp.sqrt(-self.df * jnp.expm1(-2 * power))
-        return self._place(radius * _sin_pi(stream.fold(1).signed_tails(shape, dtype)))
+        return _placed(self, radius * _sin_pi(stream.fold(1).signed_tails(shape, dtype)))
 
-    def _place(self, t: Array) -> Array:
-        return strictly_between(self.loc + self.scale * t, -jnp.inf, jnp.inf)
+
+def _placed(dist: StudentT, t: Array) -> Array:
+    return strictly_between(dist.loc + dist.scale * t, -jnp.inf, jnp.inf)
 
 
 def _sin_pi(x: Array) -> Array:

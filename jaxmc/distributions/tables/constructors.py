@@ -12,13 +12,13 @@ from jax.typing import ArrayLike
 from jaxmc.core.arguments import as_count, as_floats, as_scalar, float_dtype, one_of
 from jaxmc.core.status import Status, first_fault, flag, report, union
 from jaxmc.core.transforms import is_direct, is_traced
+from jaxmc.distributions.batched import Batched
 from jaxmc.distributions.tables.cells import halves_of
 from jaxmc.distributions.tables.checks import atoms_of, find_spike, has_valley
 from jaxmc.distributions.tables.measures import CdfMeasure, DensityMeasure, Measure
 from jaxmc.distributions.tables.refine import build
 from jaxmc.distributions.tables.table import Table
 from jaxmc.distributions.target import scalar_program
-from jaxmc.distributions.univariate import Univariate
 from jaxmc.kernels.batching import lanes_in_turn
 from jaxmc.kernels.compiled import compiled
 from jaxmc.special.elementary import by_precision
@@ -135,9 +135,9 @@ def _tabulate(
     return _required(table)
 
 
-def restricted_table(dist: Univariate, low: Array, high: Array, checked: bool = False) -> Table:
+def restricted_table(dist: Batched, low: Array, high: Array, checked: bool = False) -> Table:
     """A table of the density of a scalar distribution between two bounds."""
-    first, last = (jnp.asarray(end, dist._dtype) for end in dist._bounds())
+    first, last = (jnp.asarray(end, dist._dtype) for end in dist.support())
     low, high = jnp.where(low < first, first, low), jnp.where(high > last, last, high)
     if isinstance(dist, Table) and dist._measure.is_density:
         measure, knots, tolerance = dist._measure, dist.breakpoints, dist._tolerance

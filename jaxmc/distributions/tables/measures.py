@@ -14,7 +14,7 @@ from jaxmc.core.node import Node
 from jaxmc.distributions.tables.cells import Cells, Geometry, Halves, geometry_of, motion_of
 from jaxmc.kernels.barriers import materialize
 from jaxmc.kernels.packing import take
-from jaxmc.kernels.sums import over_rows
+from jaxmc.kernels.sums import matmul, over_rows
 from jaxmc.special.elementary import by_precision, log, log1pmx_series
 from jaxmc.tracing.program import Program
 
@@ -239,7 +239,7 @@ def _integrate(
         return jnp.exp(logs - log_unit + shift)
 
     heights = materialize(corrected)
-    sums = jnp.matmul(matrix, heights, precision="highest")
+    sums = matmul(matrix, heights)
     sliver = heights[0] / jnp.where(slope > 1e-3, slope, 1)
     cumulative = jnp.where(cells.sliver, sliver * t, sums[:-2] * geometry.span)
     return Masses(log_unit, jnp.asarray(t), cumulative, heights * geometry.span), sums[-2:]

@@ -13,9 +13,21 @@ from jaxmc.kernels.barriers import compute_if_any, materialize
 from jaxmc.kernels.packing import take
 from jaxmc.special.elementary import log
 
-_MOST_ROUNDS = 100
-_MOST_PARTS = 12
-_TAIL_ACCURACY = 1e-3  # Relative, in tails down to 1e-4 of the tolerance.
+_MOST_ROUNDS = 100  # A jump is found by halving, which may take a round for each bit of a float.
+_MOST_PARTS = 12  # Of one cell in one round. The error model does not hold over a wider range.
+_TAIL_ACCURACY = 1e-3  # Relative. A tenth of the 1% that the manual promises.
+_LEAST_ALLOWED = 1e-4 * _TAIL_ACCURACY  # Of the tolerance: tails keep that down to 1e-4 of it.
+_NEGLIGIBLE = 1e-3  # Of the error allowed. A table's worth of such cells adds up to about that.
+_HIDDEN = 1e-2  # Of the same: a peak between the nodes that could hold this much is looked for.
+_EXTREME = 1e9  # A distance whose fourth power, or that of its inverse, is at the end of float32.
+
+# Empirical margins, which tests/distributions/test_table_sweep.py tries on SciPy's families.
+_FIT_MARGIN = 4  # On the inverse's error, which is measured only between the nodes.
+_MASS_MARGIN = 8  # On the quadrature's, which adds up over the cells.
+_PARTS_MARGIN = 1.3  # On the parts that the order of convergence asks for, to save a round.
+_SEARCH_PARTS = 8  # For a cell that may hide a peak.
+_POLISHED = 8  # Once the tolerance is met, cells this near to their own aim are left alone.
+_ROUNDING = 1.5  # In eps: what the cumulative sums and the lookup add to the u-error.
 
 
 class Partition(NamedTuple):
@@ -70,24 +82,26 @@ def _judge(
     misfit = jnp.where(point, 0, inverse.error)
     excess = jnp.maximum(misfit - errors.noise, 0)
     tail = jnp.minimum(below, above)
-    allowed = jnp.clip(_TAIL_ACCURACY * tail, 1e-7 * tolerance * total, tolerance * total)
-    allowed, needed = materialize(lambda: (allowed, jnp.maximum(4 * excess, 8 * errors.error)))
-    unsure = errors.hidden > 1e-2 * allowed
+    allowed = jnp.clip(_TAIL_ACCURACY * tail, _LEAST_ALLOWED * tolerance * total, tolerance * total)
+    allowed, needed = materialize(
+        lambda: (allowed, jnp.maximum(_FIT_MARGIN * excess, _MASS_MARGIN * errors.error))
+    )
+    unsure = errors.hidden > _HIDDEN * allowed
 
     # Until the highest peak is resolved, its cell may overstate the total many times over.
-    certain = jnp.maximum(inverse.mass - 4 * errors.error, 0).sum() / total
-    negligible = 1e-3 * allowed * jnp.maximum(certain, 10 * eps)
+    certain = jnp.maximum(inverse.mass - _MASS_MARGIN / 2 * errors.error, 0).sum() / total
+    negligible = _NEGLIGIBLE * allowed * jnp.maximum(certain, 10 * eps)
     content = inverse.mass + errors.error
     kept = cells.used & ((content > negligible) | unsure)
     dropped = jnp.exp(last.log_dropped - masses.log_unit)
     spread = jnp.sqrt(jnp.sum(materialize(lambda: (errors.error / total) ** 2)))
-    u_error = (jnp.max(misfit) + dropped) / total + spread + 1.5 * eps
+    u_error = (jnp.max(misfit) + dropped) / total + spread + _ROUNDING * eps
     hidden = jnp.any(errors.hidden > tolerance * total)
     accurate = (u_error <= tolerance) & ~hidden
 
     order = len(inverse.coefficients) + 1
-    parts = jnp.ceil(1.3 * jnp.exp(log(needed / allowed) / order)).clip(2, _MOST_PARTS)
-    parts = jnp.where(unsure, 8, jnp.where(needed > allowed, parts, 1))
+    parts = jnp.ceil(_PARTS_MARGIN * jnp.exp(log(needed / allowed) / order)).clip(2, _MOST_PARTS)
+    parts = jnp.where(unsure, _SEARCH_PARTS, jnp.where(needed > allowed, parts, 1))
     extra = jnp.where(kept & ~point, parts - 1, 0)
     urgent = jnp.where(unsure | (needed > tolerance * total), extra, 0)
     room = size - kept.sum()
@@ -97,7 +111,7 @@ def _judge(
     granted = jnp.minimum(granted, room).astype(jnp.int32)
     parts = kept.astype(jnp.int32) + jnp.diff(granted, prepend=0)
 
-    small = 1e-3 * tolerance * total
+    small = _NEGLIGIBLE * tolerance * total
     invalid = ~(total > 0) | (jnp.max(errors.divergent) > small)
     invalid |= compute_if_any(
         errors.undefined.any(),
@@ -107,7 +121,7 @@ def _judge(
         flag(invalid, Status.INVALID_DENSITY),
         flag(~(u_error <= accepted) | hidden, Status.TABLE_INACCURATE),
     )
-    polished = accurate & ~jnp.any(kept & ~point & ((needed > 8 * allowed) | unsure))
+    polished = accurate & ~jnp.any(kept & ~point & ((needed > _POLISHED * allowed) | unsure))
     finished = invalid | polished | (granted[-1] == 0) | (last.number >= _MOST_ROUNDS)
     dropped += jnp.where(kept, 0, content).sum()
     partition = Partition(cells, inverse, masses.log_unit, u_error, status)
@@ -136,5 +150,5 @@ def _undefined(
     passed = (jnp.where(cells.half & 1, *sides) < small) & (
         take(own.sum(axis=1), cells.half) > small
     )
-    excused = ~beside_mass & ((distance < 1e-9) | (distance > 1e9) | passed)
+    excused = ~beside_mass & ((distance < 1 / _EXTREME) | (distance > _EXTREME) | passed)
     return jnp.any(materialize(lambda: errors.undefined & ~excused))

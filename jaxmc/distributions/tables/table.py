@@ -8,23 +8,20 @@ from jax import Array, lax
 
 from jaxmc.core.derivatives import moving_leaves, poison, tangent_of, with_jvp
 from jaxmc.core.printing import parameter_text
-from jaxmc.core.types import Shape
-from jaxmc.distributions.base import evaluate
-from jaxmc.distributions.families.elementary import on_support
+from jaxmc.core.types import Mask, Scalar, Shape
+from jaxmc.distributions.batched import evaluate, formula
 from jaxmc.distributions.leaps import Leaping
+from jaxmc.distributions.line import just_below, on_support
 from jaxmc.distributions.tables.cells import Cells, Halves, geometry_of, halves_of, motion_of
 from jaxmc.distributions.tables.checks import unnamed_jump_moves
 from jaxmc.distributions.tables.fit import fit
 from jaxmc.distributions.tables.measures import Measure, log_positive
 from jaxmc.distributions.tables.refine import Partition
-from jaxmc.distributions.univariate import Univariate, just_below, signed_tail
 from jaxmc.kernels.barriers import materialize
 from jaxmc.kernels.compiled import compiled
 from jaxmc.kernels.packing import take
 from jaxmc.kernels.search import cell_of
-from jaxmc.points.stream import Stream
 from jaxmc.special.elementary import by_precision, polynomial
-from jaxmc.tracing.columns import by_columns
 from jaxmc.tracing.jumps import analyse
 
 _TAIL_ERROR = 4e-6  # The part of a tail's relative error that the next point's does not share.
@@ -57,10 +54,11 @@ class Table(Leaping):
     """A distribution by numerical inversion: see `from_log_density` and `from_cdf`."""
 
     _static = ("_asserted", "_may_leap")
-    _requirement = "low < high, and breakpoints that are not NaN"
+    requirement = "low < high, and breakpoints that are not NaN"
     _jumps_inside = True
     _has_poles = True
     _batch_divisor = 1
+    _looks_up = True
 
     low: Array
     high: Array
@@ -125,7 +123,7 @@ class Table(Leaping):
     def _status(self) -> Array:
         return self.status
 
-    def _bounds(self) -> tuple[Any, Any]:
+    def support(self) -> tuple[Scalar, Scalar]:
         return self.low, self.high
 
     def _halves(self) -> Halves:
@@ -143,7 +141,7 @@ class Table(Leaping):
         eps = float(jnp.finfo(self._dtype).eps)
         return eps * 1e-6 if self._measure.is_density else eps
 
-    def _log_tail_error(self, x: Array, log_tail: Array, upper: Array) -> Array:
+    def _log_tail_error(self, x: Array, log_tail: Array, upper: Mask) -> Array:
         error = jnp.minimum(self.u_error, _TAIL_ERROR * jnp.exp(log_tail))
         noise = self._tail_noise / 2 * jnp.where(upper | self._measure.is_density, 1, 1e-7)
         return jnp.log(error + noise)
@@ -178,7 +176,8 @@ class Table(Leaping):
     def _log_normalizer(self) -> Array:
         return self._lookup().log_normalizer
 
-    def _log_prob(self, x: Array) -> Array:
+    @formula
+    def log_prob(self, x: Array) -> Array:
         outside = (x < self.low) | (x > self.high) | jnp.isinf(x)
         x_or_safe = jnp.where(outside, self._safe_point(), x).astype(self._dtype)
         log_prob = self._measure.log_density(x_or_safe) - self._log_normalizer()
@@ -218,15 +217,8 @@ class Table(Leaping):
             tail, entry, lookup._replace(coefficients=powers), inner, outer, distance
         )
 
-    def _draw_all(self, stream: Stream, n: int, valid: Array) -> Array:
-        # In reverse mode each lookup would become a scatter.
-        draw = by_columns(lambda table, *rest: Univariate._draw_all(table, rest[0], n, rest[1]), n)
-        return draw(self, stream, valid)
-
-    def _invert(self, log_tail: Array, upper: Array) -> Array:
-        return self._quantile(signed_tail(log_tail, upper))
-
-    def _log_tail(self, x: Array, upper: Any) -> Array:
+    @formula
+    def log_tail(self, x: Array, upper: Mask) -> Array:
         lookup, (inner, outer, distance, span) = self._lookup(), self._edges()
         x, size = x.astype(self._dtype), len(span)
         cell = cell_of(jnp.where(self._cells.used, jnp.minimum(inner, outer), jnp.inf), x)

@@ -2,17 +2,16 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxmc.core.derivatives import safe_denominator
-from jaxmc.estimators.moments import Frame, Kind, Moments, Sums, shifted_second
+from jaxmc.statistics.moments import Frame, Moments, Sums, shifted_second
 
 
-def nothing(like: Moments) -> Moments:
+def no_moments(like: Moments) -> Moments:
     """The moments of no terms, shaped as `like`."""
     zeros = jax.tree.map(jnp.zeros_like, like)
     frame = zeros.frame._replace(log_scale=zeros.frame.log_scale + jnp.finfo(zeros.highest).min)
@@ -24,41 +23,23 @@ def nothing(like: Moments) -> Moments:
     )
 
 
-def accumulate(
-    part: Callable[[Array], Moments], count: Any, kind: Kind, compensated: bool
-) -> Moments:
-    """The parts numbered below `count`, merged."""
-    empty = nothing(jax.eval_shape(part, jnp.int32(0)))
-
-    def add(number: Array, state: Any) -> Any:
-        return merge(state[0], part(number), kind, state[1])
-
-    start = (empty, empty.sums if compensated else None)
-    return lax.fori_loop(jnp.int32(0), jnp.int32(count), add, start)[0]
-
-
-def merge(
-    a: Moments, b: Moments, kind: Kind, lost: Sums | None = None
-) -> tuple[Moments, Sums | None]:
-    """The moments of both sets of terms.
-
-    With `lost`, what earlier additions to `a` rounded away, the sums are Kahan's and the new loss
-    comes back too.
-    """
+def merge_moments(a: Moments, b: Moments) -> Moments:
+    """The moments of both sets of terms, in a frame that suits them all."""
     log_scale = jnp.maximum(a.frame.log_scale, b.frame.log_scale)
-    is_ratio = kind is Kind.NORMALIZED
+    # A change of the weights' scale falls on the masses if they are weights, else on the values.
+    by_weight, lost = a.sums.cross is not None, a.lost
     shrinks = [jnp.exp(m.frame.log_scale - log_scale) for m in (a, b)]
     masses = [
-        m.sums.mass.sum() * (s if is_ratio else 1) for m, s in zip((a, b), shrinks, strict=True)
+        m.sums.mass.sum() * (s if by_weight else 1) for m, s in zip((a, b), shrinks, strict=True)
     ]
     centres = [
-        m.frame.centre * (1 if is_ratio else s) for m, s in zip((a, b), shrinks, strict=True)
+        m.frame.centre * (1 if by_weight else s) for m, s in zip((a, b), shrinks, strict=True)
     ]
     share = masses[1] / jnp.where(masses[1] > 0, masses[0] + masses[1], 1)
     centre = jnp.where(share >= 1, centres[1], centres[0] + share * (centres[1] - centres[0]))
     units = [m.frame.unit * s for m, s in zip((a, b), shrinks, strict=True)]
     moves = [
-        jnp.where(mass > 0, own - centre, 0) * (s if is_ratio else 1)
+        jnp.where(mass > 0, own - centre, 0) * (s if by_weight else 1)
         for mass, own, s in zip(masses, centres, shrinks, strict=True)
     ]
     unit = jnp.maximum(jnp.maximum(*units), jnp.maximum(*map(abs, moves)))
@@ -78,9 +59,9 @@ def merge(
     if lost is not None:
         lost = jax.tree.map(lambda total, old, new: new - (total - old), sums, old, new)
 
-    def extreme(pick: Any, *sides: Array) -> Array:
+    def extreme(pick: Callable[[Array, Array], Array], *sides: Array) -> Array:
         scaled = (jnp.where(jnp.isinf(x), x, x * s) for x, s in zip(sides, shrinks, strict=True))
-        return pick(*(sides if kind is Kind.PLAIN else scaled))
+        return pick(*(sides if sums.weights is None else scaled))
 
     highest, heaviest = jax.tree.map(
         functools.partial(extreme, jnp.maximum), (a.highest, a.heaviest), (b.highest, b.heaviest)
@@ -89,7 +70,7 @@ def merge(
     cancelled = jax.tree.map(jnp.maximum, a.cancelled, b.cancelled)
     least_log = jax.tree.map(jnp.minimum, a.least_log, b.least_log)
     frame = Frame(centre, unit, log_scale)
-    return Moments(frame, sums, highest, lowest, heaviest, least_log, cancelled), lost
+    return Moments(frame, sums, highest, lowest, heaviest, least_log, cancelled, lost)
 
 
 def _reframe(sums: Sums, stretch: Array, shift: Array, shrink: Array) -> Sums:
