@@ -1,6 +1,7 @@
 """Settings for the tests and the doctests."""
 
 import gc
+import os
 
 import jax
 import jax.numpy as jnp
@@ -14,9 +15,19 @@ OPTIMISED = {
     *("test_table_sweep", "test_drawing", "test_arrays", "test_calibration"),
 }
 
+# The tests mostly compile, and JAX 0.10 still has an older code generator that does so three times
+# as fast. Any XLA_FLAGS in the environment, even empty ones, bring back the one that users get.
+QUICK = "--xla_cpu_use_fusion_emitters=false" if jax.__version_info__ < (0, 11) else ""
+os.environ.setdefault("XLA_FLAGS", f"--xla_cpu_parallel_codegen_split_count=1 {QUICK}")
 jax.config.update("jax_num_cpu_devices", 8)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    """Workers, modules and later runs share their compiled programs, until `--cache-clear`."""
+    jax.config.update("jax_compilation_cache_dir", str(config.cache.mkdir("jax")))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 def pytest_collection_finish():

@@ -1,15 +1,16 @@
 """Pictures. Each function draws on `ax`, or on a new matplotlib figure, and returns the axes."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from jaxmc.core.arguments import as_floats
 from jaxmc.core.estimate import Estimate
 from jaxmc.core.layout import spec_of
+from jaxmc.core.types import DistributionLike, PyTree, TargetLike
 from jaxmc.distributions.target import as_target
 from jaxmc.estimators.given import running_means
 from jaxmc.rejection.draws import Draws
@@ -25,8 +26,8 @@ __all__ = ["convergence", "density", "envelope", "weight_tail"]
 
 
 def convergence(
-    values: Any,
-    log_weights: Any = None,
+    values: ArrayLike | Sequence[Estimate],
+    log_weights: ArrayLike | None = None,
     *,
     truth: float | None = None,
     level: float = 0.95,
@@ -40,6 +41,12 @@ def convergence(
         truth: A value to mark with a line.
         level: The confidence level of the band.
         ax: The axes to draw on.
+
+    Returns:
+        The axes.
+
+    Raises:
+        ValueError: If the terms are not a vector, or the estimates are not scalar.
 
     Examples:
         >>> from jaxmc import plot
@@ -75,11 +82,24 @@ def convergence(
     return ax
 
 
-def density(draws: Any, target: Any, *, bins: int = 80, ax: Axes | None = None) -> Axes:
+def density(
+    draws: ArrayLike | Draws, target: TargetLike, *, bins: int = 80, ax: Axes | None = None
+) -> Axes:
     """A histogram of scalar draws, or of the accepted `Draws`, against a density p.
 
-    `target` is a distribution or a log density. Both are scaled to an area of 1 over the range
-    shown, which holds the central 99.8% of the draws.
+    Both are scaled to an area of 1 over the range shown: the central 99.8% of the draws.
+
+    Args:
+        draws: A vector of draws, or `Draws`.
+        target: A distribution or a log density.
+        bins: About how many.
+        ax: The axes to draw on.
+
+    Returns:
+        The axes.
+
+    Raises:
+        ValueError: If the draws are not scalar.
 
     Examples:
         >>> from jaxmc import plot
@@ -119,12 +139,30 @@ def density(draws: Any, target: Any, *, bins: int = 80, ax: Axes | None = None) 
 
 
 def envelope(
-    draws: Draws, target: Any, proposal: Any, *, points: int = 3000, ax: Axes | None = None
+    draws: Draws,
+    target: TargetLike,
+    proposal: DistributionLike,
+    *,
+    points: int = 3000,
+    ax: Axes | None = None,
 ) -> Axes:
     """The target p under its envelope M q, with the first `points` proposals of `rejection_mask`.
 
     A proposal's height U M q is not kept, so it is drawn again: uniformly below p for an accepted
     one, and between p and M q for a rejected one.
+
+    Args:
+        draws: The result of `rejection_mask`, for scalar points.
+        target: The p that it was given.
+        proposal: The q.
+        points: The most proposals to show.
+        ax: The axes to draw on.
+
+    Returns:
+        The axes.
+
+    Raises:
+        MonteCarloError: If the draws are flagged.
 
     Examples:
         >>> from jaxmc import plot
@@ -161,10 +199,20 @@ def envelope(
     return ax
 
 
-def weight_tail(log_weights: Any, *, ax: Axes | None = None) -> Axes:
+def weight_tail(log_weights: ArrayLike, *, ax: Axes | None = None) -> Axes:
     """The share of weights above w against w, on log axes, where a Pareto tail has slope −1/k.
 
     A tail that falls more slowly than the dashed line, k = ½, has infinite variance.
+
+    Args:
+        log_weights: A vector of log weights.
+        ax: The axes to draw on.
+
+    Returns:
+        The axes.
+
+    Raises:
+        MonteCarloError: If a log weight is NaN or inf, or all are −inf.
 
     Examples:
         >>> from jaxmc import plot
@@ -193,7 +241,7 @@ def _axes(ax: Axes | None, xlabel: str, ylabel: str) -> Axes:
     return ax
 
 
-def _vector(name: str, values: Any, floats: bool = True) -> np.ndarray:
+def _vector(name: str, values: PyTree, floats: bool = True) -> np.ndarray:
     vector = np.asarray(as_floats(**{name: values})[0] if floats else jnp.asarray(values))
     if vector.ndim != 1 or len(vector) < 2:
         raise ValueError(
@@ -202,7 +250,7 @@ def _vector(name: str, values: Any, floats: bool = True) -> np.ndarray:
     return vector
 
 
-def _log_density(name: str, density: Any, x: np.ndarray) -> np.ndarray:
+def _log_density(name: str, density: TargetLike, x: np.ndarray) -> np.ndarray:
     points = jnp.asarray(x)
     traced = as_target(density, spec_of(points, leading=1), name)
     return np.asarray(traced._log_density(points), float)

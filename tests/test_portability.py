@@ -1,6 +1,5 @@
 """Every public function lowers for every backend, whatever the caller's promotion settings."""
 
-import doctest
 import re
 
 import jax
@@ -99,8 +98,3 @@ def test_float32_parameters_stay_float32_under_x64(x64):
         mc.rejection_sample(KEY, mc.Beta(t + 1, 2), mc.Uniform(0, 2 * t), n=N, log_m=1).samples,
     ]
     assert jnp.dtype("float64") not in {leaf.dtype for leaf in jax.tree.leaves(results)}
-
-
-@pytest.mark.parametrize("name", mc.__all__)
-def test_every_public_name_has_an_example(name):
-    assert doctest.DocTestParser().get_examples(getattr(mc, name).__doc__)

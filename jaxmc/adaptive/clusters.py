@@ -1,6 +1,6 @@
 """A mixture of Student distributions that refits itself to weighted draws, by EM."""
 
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -8,10 +8,8 @@ from jax import Array, lax
 
 from jaxmc.adaptive.fitting import Fitted
 from jaxmc.adaptive.tempering import defended, floored, responsibilities
-from jaxmc.core.arguments import as_tree
-from jaxmc.core.layout import flatten, over_points, unflatten
+from jaxmc.core.layout import flatten, unflatten
 from jaxmc.core.types import PyTree
-from jaxmc.distributions.batched import formula
 from jaxmc.distributions.mixing import choose_component, logsumexp_rows
 from jaxmc.kernels.barriers import materialize
 from jaxmc.kernels.packing import take
@@ -60,7 +58,7 @@ class StudentMixture(Fitted):
     _covers_space = True
     _static = ("_layout",)
 
-    def __init__(self, weights: Array, locs: Array, scale_trils: Array, point: Any) -> None:
+    def __init__(self, weights: Array, locs: Array, scale_trils: Array, point: PyTree) -> None:
         self.weights, self.locs, self.scale_trils = weights, locs, scale_trils
         leaves, structure = jax.tree.flatten(point)
         self._layout = (tuple(leaves), structure)
@@ -70,7 +68,7 @@ class StudentMixture(Fitted):
     def __repr__(self) -> str:
         return f"fit_proposal({len(self.weights)} Student-t components in {self._dim} dimensions)"
 
-    def _far_out(self, points: Any) -> Array:
+    def _far_out(self, points: PyTree) -> Array:
         rows = flatten(points, 1)
         return along_rows(((rows < self.low) | (rows > self.high)).astype(self._dtype)) > 0
 
@@ -79,11 +77,7 @@ class StudentMixture(Fitted):
         return self.locs.shape[-1]
 
     @property
-    def _dtype(self) -> Any:
-        return self.locs.dtype
-
-    @property
-    def _point(self) -> Any:
+    def _point(self) -> PyTree:
         return jax.tree.unflatten(self._layout[1], self._layout[0])
 
     @property
@@ -122,15 +116,8 @@ class StudentMixture(Fitted):
         heights = jnp.log(defended(self.weights)) + peak - volumes
         return _Factors(locs, jax.vmap(_inverse)(trils), heights)
 
-    def _log_density(self, points: Any) -> Array:
+    def _log_density(self, points: PyTree) -> Array:
         return self.factored().log_density(flatten(points, 1))
-
-    @formula
-    def log_prob(self, x: Any) -> Array:
-        return over_points(self._log_density, x, self._point)
-
-    def _as_points(self, x: Any) -> Any:
-        return jax.tree.map(lambda leaf: jnp.asarray(leaf, self._dtype), as_tree("x", x))
 
     def refit(self, rows: Array, weights: Array) -> Self:
         fitted = _Factors(*(part[:-1] for part in self.factored()))

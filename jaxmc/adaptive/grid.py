@@ -5,7 +5,7 @@ bins. A single product would put d-fold ghosts between separate peaks; a mixture
 component of its own.
 """
 
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +13,6 @@ from jax import Array, lax
 
 from jaxmc.adaptive.fitting import Fitted
 from jaxmc.adaptive.tempering import DEFENCE, defended, floored, responsibilities
-from jaxmc.core.layout import over_points
-from jaxmc.distributions.batched import formula
 from jaxmc.distributions.box import Box
 from jaxmc.distributions.line import strictly_between
 from jaxmc.distributions.mixing import choose_component, logsumexp_rows
@@ -48,7 +46,7 @@ class Grid(Fitted):
         return f"fit_vegas({components} components, {axes} axes, {bins} bins)"
 
     @property
-    def _point(self) -> Any:
+    def _point(self) -> jax.ShapeDtypeStruct:
         return self.box._point
 
     @property
@@ -131,10 +129,6 @@ class Grid(Fitted):
 
         inside = lax.cond(self.flat, lambda: jnp.zeros(len(points), self._dtype), adapted)
         return inside + self.box.uniform()._log_density(points)
-
-    @formula
-    def log_prob(self, x: Array) -> Array:
-        return over_points(self._log_density, x, self._point)
 
     def refit(self, cells: Array, weights: Array) -> Self:
         """Two EM steps on the old bins, which then move to where the mass is."""

@@ -7,10 +7,11 @@ and the widths that it measures on the way say how much mass the peak holds.
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from jaxmc.core.node import select
 from jaxmc.kernels.batching import lanes_at_once
@@ -50,7 +51,7 @@ class Records(NamedTuple):
     log_heights: Array
 
     @classmethod
-    def empty(cls, cells: int, dim: int, dtype: Any) -> "Records":
+    def empty(cls, cells: int, dim: int, dtype: DTypeLike) -> "Records":
         """`cells` is a power of two."""
         return cls(jnp.full((cells, dim), 0.5, dtype), jnp.full(cells, -jnp.inf, dtype))
 

@@ -3,7 +3,7 @@
 import functools
 import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,7 @@ from jaxmc.core.arguments import as_count, as_key, as_tree, elements, float_dtyp
 from jaxmc.core.layout import flatten, spec_of, unflatten
 from jaxmc.core.node import select
 from jaxmc.core.status import Status, first_fault, flag, report
-from jaxmc.core.types import Mask, PyTree
+from jaxmc.core.types import Mask, PyTree, TargetLike
 from jaxmc.distributions.adapter import as_distribution
 from jaxmc.distributions.batched import Batched
 from jaxmc.distributions.density import Density
@@ -40,7 +40,12 @@ _NEGLIGIBLE = 1e-4
 
 
 def fit_proposal(
-    key: Array, target: Any, start: Any, *, n: int | None = None, components: int | None = None
+    key: Array,
+    target: TargetLike,
+    start: PyTree,
+    *,
+    n: int | None = None,
+    components: int | None = None,
 ) -> StudentMixture:
     """A heavy-tailed proposal for a target: a mixture of Student distributions, fitted to it.
 
@@ -63,6 +68,13 @@ def fit_proposal(
             prior, which is the better way to find separate modes.
         n: Draws in each round: by default 16,384, or 8 d² in d dimensions if that is more.
         components: How many to fit: by default up to 10, and fewer in high dimensions.
+
+    Returns:
+        A distribution over points like `start`, whose `ok` says whether the fit's checks passed.
+
+    Raises:
+        MonteCarloError: If the weights stay on a few draws, or `start` is not finite.
+        ValueError: If there are more than 128 coordinates.
 
     Examples:
         >>> log_posterior = lambda x: -jnp.sum((x - 40) ** 2) / 0.02
@@ -176,7 +188,7 @@ class _PopulationMonteCarlo(Method[StudentMixture, _Round]):
 
 
 @compiled("size", "count")
-def _fit(key: Array, target: Density, start: Any, size: int, count: int) -> StudentMixture:
+def _fit(key: Array, target: Density, start: PyTree, size: int, count: int) -> StudentMixture:
     stream, (target, start) = Stream(key), lax.stop_gradient((target, start))
     first, status = _first_guess(stream.fold(0), start, count)
     dim, dtype = first._dim, first._dtype
@@ -228,7 +240,7 @@ def _is_unseen(log_shares: Array, log_weights: Array) -> Array:
     return seldom & (log_shares + log_weights > 0)  # It would add more than 1 to their variance.
 
 
-def _first_guess(stream: Stream, start: Any, count: int) -> tuple[StudentMixture, Array]:
+def _first_guess(stream: Stream, start: PyTree, count: int) -> tuple[StudentMixture, Array]:
     if isinstance(start, Batched):
         draws, status = start._draw(stream, 256), start._status()
         point, rows = spec_of(draws, leading=1), flatten(draws, 1)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, Unpack
+from typing import Unpack
 
 import jax
 import jax.numpy as jnp
@@ -14,17 +14,18 @@ from jaxmc.core.derivatives import refuse
 from jaxmc.core.estimate import Count, Estimate
 from jaxmc.core.marks import smooth
 from jaxmc.core.transforms import is_traced
+from jaxmc.core.types import DistributionLike, PyTree
 from jaxmc.distributions.adapter import as_distribution
 from jaxmc.distributions.batched import Batched
 from jaxmc.distributions.target import LogDensity, scalar_program
 from jaxmc.estimators.engine import estimate
+from jaxmc.estimators.gradients import edge_movers
 from jaxmc.estimators.plan import Options
 from jaxmc.estimators.problem import Problem, integrand_program
 from jaxmc.estimators.stopping import as_tolerances
 from jaxmc.kernels.compiled import compiled
 from jaxmc.special import normal
 from jaxmc.statistics.weighted_mean import WeightedMean
-from jaxmc.tracing.jumps import analyse
 
 MOST_DIMENSIONS = 2000  # One step of one descent takes this many evaluations of g.
 _FEWEST_EVALUATIONS = 2000  # Half of them make seven rounds of 128 draws.
@@ -36,7 +37,12 @@ _MOVING_LIMIT = (
 
 
 def rare_event(
-    key: Array, g: Callable[[Any], Array], dist: Any, *, n: int, **options: Unpack[Options]
+    key: Array,
+    g: Callable[[PyTree], Array],
+    dist: DistributionLike,
+    *,
+    n: int,
+    **options: Unpack[Options],
 ) -> Estimate:
     """P(g(X) ≤ 0) for X from `dist`, however small, by importance sampling.
 
@@ -50,9 +56,19 @@ def rare_event(
     Args:
         key: A PRNG key.
         g: The limit state: one number for one point, which falls towards failure.
-        dist: A distribution with `uniform_dim` (at most 2,000) and `from_uniform`.
+        dist: A distribution with `uniform_dim` (at most 2,000) and `from_uniform` or
+            `from_normal`.
         n: All the evaluations of g, of which the fit takes at most half. 10⁶ gives about 0.5%.
-        **options: Those of `expectation`, such as `rtol`, but for `control`.
+        **options: `method`, `rtol`, `atol`, `gradient`, `covariance`, `batch_size`,
+            `mesh` and `progress`, as for `expectation`.
+
+    Returns:
+        A scalar `Estimate`, whose `n` includes the fit.
+
+    Raises:
+        MonteCarloError: If a parameter is invalid, or g is NaN at a draw of the estimate.
+        ValueError: If n is under 2,000, or a derivative would move the edge of the failure region.
+        TypeError: If `dist` is not a transform of uniforms or normals.
 
     Examples:
         >>> limit = lambda x: 6 - x.sum() / jnp.sqrt(10)
@@ -99,12 +115,9 @@ def _scored(dist: Batched) -> Batched:
     leaves = jax.tree.leaves(dist)
     if not dist._has_density:
         return refuse(dist, leaves, f"{dist._name} has no log_prob, which this derivative needs.")
-    batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct((1, *x.shape), x.dtype), dist._point)
-    jumps = analyse(lambda dist, x: dist._log_density(x), dist, batch).jumps
-    movers = [leaf for i, leaf in enumerate(leaves) if any(i in jump.moved_by for jump in jumps)]
     return refuse(
         dist,
-        movers,
+        [leaves[number] for number in edge_movers(dist)],
         f"The support of {dist._name}, or a jump in its density, may move with a differentiated "
         "value, and no choice of gradient can follow that. Put the parameter into a distribution "
         "whose support is fixed.",
@@ -112,7 +125,7 @@ def _scored(dist: Batched) -> Batched:
 
 
 @compiled()
-def _point_of(dist: Batched, z: Array) -> Any:
+def _point_of(dist: Batched, z: Array) -> PyTree:
     return jax.tree.map(lambda leaf: leaf[0], smooth(dist._from_normal)(z[None]))
 
 

@@ -1,7 +1,7 @@
 """A mixture of spherical normals that gains components as a search finds failure regions."""
 
 from collections.abc import Callable
-from typing import Any, Self, TypeVar
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ from jax import Array, lax
 from jaxmc.adaptive.fitting import Fitted
 from jaxmc.adaptive.tempering import DEFENCE, floored
 from jaxmc.core.derivatives import safe_denominator
+from jaxmc.core.types import T
 from jaxmc.distributions.mixing import choose_component, logsumexp_rows
 from jaxmc.kernels.barriers import materialize
 from jaxmc.kernels.packing import take
@@ -18,8 +19,6 @@ from jaxmc.kernels.sums import matmul
 from jaxmc.special import normal
 from jaxmc.special.elementary import LOG_TWO_PI
 from jaxmc.statistics.weights import effective_size
-
-T = TypeVar("T")
 
 BLOCK = 16
 _FEW_DIMENSIONS = 4  # Up to here distances come from differences, in which nothing cancels.
@@ -65,12 +64,8 @@ class ShiftedNormals(Fitted):
         return self.locs.shape[1]
 
     @property
-    def _dtype(self) -> Any:
-        return self.locs.dtype
-
-    @property
-    def _point(self) -> Any:
-        return jax.ShapeDtypeStruct((self._dim,), self._dtype)
+    def _point(self) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((self._dim,), self.locs.dtype)
 
     @property
     def _uniform_dim(self) -> int:

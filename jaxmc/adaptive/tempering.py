@@ -1,7 +1,6 @@
 """Softening importance weights, so that each round of a fit rests on many draws."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +8,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxmc.core.derivatives import safe_denominator
+from jaxmc.core.types import Scalar
 from jaxmc.distributions.mixing import logsumexp_rows
 from jaxmc.kernels.barriers import materialize
 from jaxmc.points.stream import Stream
@@ -34,7 +34,7 @@ def finite(logs: Array) -> Array:
 
 
 def temper(
-    base: Any, logs: Array, wanted: Any, least: Any = _LEAST_POWER, most: float = 1
+    base: Scalar, logs: Array, wanted: Scalar, least: Scalar = _LEAST_POWER, most: float = 1
 ) -> tuple[Array, Array]:
     """Weights ∝ exp(base + β logs), at the largest β in [least, most] with `wanted` draws."""
     logs = logs - jnp.maximum(logs.max(), jnp.finfo(logs.dtype).min)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, Unpack
+from typing import Unpack
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ from jaxmc.adaptive.grid import Grid
 from jaxmc.adaptive.refining import Budget
 from jaxmc.core.arguments import as_count, as_key, elements
 from jaxmc.core.estimate import Count, Estimate
+from jaxmc.core.types import PyTree
 from jaxmc.distributions.box import Box
 from jaxmc.distributions.target import LogDensity
 from jaxmc.estimators.engine import estimate
@@ -30,7 +31,7 @@ _ROOM = 0.8  # The share of the floats' exponents that a term may take.
 
 
 def fit_vegas(
-    key: Array, f: Callable[[Array], Any], low: ArrayLike, high: ArrayLike, *, n: int
+    key: Array, f: Callable[[Array], PyTree], low: ArrayLike, high: ArrayLike, *, n: int
 ) -> Grid:
     """A proposal close to |f| on a box, for `integrate(..., proposal=)`.
 
@@ -47,6 +48,13 @@ def fit_vegas(
         low: The lower corner: a scalar or an array of up to 256 numbers.
         high: The upper corner.
         n: The most evaluations to spend. 30,000 for each dimension serves several peaks.
+
+    Returns:
+        A distribution on the box, whose `ok` says whether the fit's checks passed.
+
+    Raises:
+        MonteCarloError: If the box is empty.
+        ValueError: If a bound is infinite, or there are more than 256 dimensions.
 
     Examples:
         >>> peak = lambda x: jnp.exp(-100 * jnp.sum((x - 0.5) ** 2)) * (100 / jnp.pi) ** 2
@@ -71,7 +79,7 @@ def fit_vegas(
 
 def adaptive_integrate(
     key: Array,
-    f: Callable[[Array], Any],
+    f: Callable[[Array], PyTree],
     low: ArrayLike,
     high: ArrayLike,
     *,
@@ -89,7 +97,15 @@ def adaptive_integrate(
         low: The lower corner: a scalar or an array. It serves up to 20 dimensions or so.
         high: The upper corner.
         n: All the evaluations of f, of which the fit takes up to about half.
-        **options: Those of `expectation`, such as `rtol` and `atol`, but for `control`.
+        **options: `method`, `rtol`, `atol`, `gradient`, `covariance`, `batch_size`,
+            `mesh` and `progress`, as for `expectation`. Here the default method is "sobol".
+
+    Returns:
+        An `Estimate` shaped like the output of f, whose `n` includes the fit.
+
+    Raises:
+        MonteCarloError: If low > high, or f is not finite at a draw of the estimate.
+        ValueError: If a bound is infinite, or there are more than 256 dimensions.
 
     Examples:
         >>> def peaks(x):
@@ -148,7 +164,7 @@ def _round_size(budget: int, f: Program, box: Box) -> int:
 
 
 @compiled()
-def _on_unit_cube(f: Program, box: Box, log_scale: Array, u: Array) -> Any:
+def _on_unit_cube(f: Program, box: Box, log_scale: Array, u: Array) -> PyTree:
     (mantissa, root), shrink = box.split_volume(), jnp.exp(-log_scale)
     # In this order reverse mode, too, never forms the volume on its way to the bounds.
     values = f(refining.stretch(box, u))

@@ -2,20 +2,21 @@
 
 import math
 import numbers
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.sharding import AxisType, Mesh
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxmc.core.transforms import is_traced
-from jaxmc.core.types import Shape
+from jaxmc.core.types import PyTree, RealLike, Shape, ShapeLike
 
 
-def as_key(key: Any) -> Array:
+def as_key(key: Array) -> Array:
     """One PRNG key of either kind."""
     dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", None)
     typed = dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key)
@@ -26,24 +27,24 @@ def as_key(key: Any) -> Array:
     return key
 
 
-def as_count(name: str, value: Any, least: int = 1, most: int = 2**50) -> int:
+def as_count(name: str, value: object, least: int = 1, most: int = 2**50) -> int:
     """A static whole number. Floats such as 1e6 count."""
     if is_traced(value):
         raise TypeError(f"{name} fixes a shape, so it must be static under jit, not traced.")
-    number = value.item() if getattr(value, "shape", None) == () else value
+    number = np.asarray(value).item() if getattr(value, "shape", None) == () else value
     if isinstance(number, bool) or not isinstance(number, numbers.Real):
         raise TypeError(f"{name} must be a whole number, not {_kind(value)}.")
     if not least <= float(number) <= most or number % 1:
         raise ValueError(f"{name} must be a whole number from {least} to {most:,}, not {number}.")
-    return int(value)
+    return math.floor(number)
 
 
-def as_shape(shape: Any) -> Shape:
+def as_shape(shape: ShapeLike) -> Shape:
     sizes = shape if isinstance(shape, Sequence) or np.ndim(shape) == 1 else [shape]
-    return tuple(as_count("shape", size, least=0) for size in sizes)
+    return tuple(as_count("shape", size, least=0) for size in cast(Iterable[int], sizes))
 
 
-def as_mesh(mesh: Any) -> Mesh | None:
+def as_mesh(mesh: Mesh | None) -> Mesh | None:
     if not isinstance(mesh, Mesh | None):
         raise TypeError(f"mesh must be a jax.sharding.Mesh, not {_kind(mesh)}.")
     if mesh is not None and jax.sharding.get_abstract_mesh().empty:
@@ -52,13 +53,13 @@ def as_mesh(mesh: Any) -> Mesh | None:
     return mesh
 
 
-def one_of(name: str, value: Any, choices: Sequence[str]) -> str:
+def one_of(name: str, value: object, choices: Sequence[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
     return value
 
 
-def as_real(name: str, value: Any) -> Any:
+def as_real(name: str, value: RealLike) -> Any:
     """A real array of any dtype, left on the host if it is there."""
     if not isinstance(value, jax.Array):
         parts = value if isinstance(value, list | tuple) else [value]
@@ -76,7 +77,7 @@ def as_real(name: str, value: Any) -> Any:
     return value
 
 
-def float_dtype(*values: Any) -> np.dtype:
+def float_dtype(*values: object) -> np.dtype:
     """The widest float among the values, at least float32, or JAX's default if none has one."""
     sizes = [
         max(4, value.dtype.itemsize)
@@ -88,7 +89,7 @@ def float_dtype(*values: Any) -> np.dtype:
     return jax.dtypes.canonicalize_dtype(f"f{max(sizes, default=8)}")
 
 
-def as_floats(dtype: Any = None, /, **named: Any) -> list[Any]:
+def as_floats(dtype: DTypeLike | None = None, /, **named: RealLike) -> list[Any]:
     """The values as arrays of one float dtype: `dtype`, or the one that they imply."""
     arrays = [as_real(name, value) for name, value in named.items()]
     dtype = dtype or float_dtype(*jax.tree.leaves(list(named.values())))
@@ -99,7 +100,7 @@ def as_floats(dtype: Any = None, /, **named: Any) -> list[Any]:
         ]
 
 
-def as_parameters(dtype: Any = None, /, **named: Any) -> list[Array]:
+def as_parameters(dtype: DTypeLike | None = None, /, **named: RealLike) -> list[Array]:
     """Like `as_floats`, for values that are kept and must broadcast together."""
     arrays = as_floats(dtype, **named)
     common_shape(**{name: x.shape for name, x in zip(named, arrays, strict=True)})
@@ -112,7 +113,7 @@ def _kept(array: np.ndarray) -> Any:
     return jax.device_put(array) if array.ndim else array
 
 
-def as_scalar(name: str, value: Any, dtype: Any = None) -> Array:
+def as_scalar(name: str, value: ArrayLike, dtype: DTypeLike | None = None) -> Array:
     (scalar,) = as_floats(dtype, **{name: value})
     if scalar.ndim:
         raise ValueError(f"{name} must be a scalar, not an array of shape {scalar.shape}.")
@@ -127,22 +128,22 @@ def common_shape(**shapes: Shape) -> Shape:
         raise ValueError(f"The shapes of {listed} do not broadcast.") from None
 
 
-def as_tree(name: str, value: Any) -> Any:
+def as_tree(name: str, value: PyTree) -> PyTree:
     """A pytree of real arrays, in which a list of scalars is one array."""
 
-    def is_array(node: Any) -> bool:
+    def is_array(node: object) -> bool:
         return isinstance(node, list) and all(
             isinstance(x, numbers.Real) or getattr(x, "shape", None) == () or is_array(x)
             for x in node
         )
 
-    def convert(leaf: Any) -> Any:
+    def convert(leaf: RealLike) -> Any:
         return leaf if isinstance(leaf, float) else as_real(name, leaf)
 
     return jax.tree.map(convert, value, is_leaf=is_array)
 
 
-def draws_in(name: str, batch: Any, least: int) -> int:
+def draws_in(name: str, batch: PyTree, least: int) -> int:
     """The length of axis 0, which every leaf must share."""
     lengths = {np.shape(leaf)[:1] for leaf in jax.tree.leaves(batch)}
     if len(lengths) != 1 or max(lengths) < (least,):
@@ -153,11 +154,11 @@ def draws_in(name: str, batch: Any, least: int) -> int:
     return max(lengths)[0]
 
 
-def elements(tree: Any) -> int:
+def elements(tree: PyTree) -> int:
     return sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(tree))
 
 
-def _kind(value: Any) -> str:
+def _kind(value: object) -> str:
     if hasattr(value, "dtype") and hasattr(value, "shape"):
         return f"an array of dtype {value.dtype} and shape {value.shape}"
     return type(value).__name__

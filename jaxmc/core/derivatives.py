@@ -2,47 +2,42 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
+from jaxmc.core.layout import with_leaves
 from jaxmc.core.marks import is_transparent, smooth, transparent
 from jaxmc.core.transforms import standard_promotion
-from jaxmc.core.types import Mask, Scalar
-
-T = TypeVar("T")
+from jaxmc.core.types import Mask, PyTree, Scalar, T
 
 
-def is_moving(tangent: Any) -> bool:
+def is_moving(tangent: Array | SymbolicZero) -> bool:
     return not isinstance(tangent, SymbolicZero) and tangent.dtype != jax.dtypes.float0
 
 
-def moving_leaves(tangents: Any) -> frozenset[int]:
+def moving_leaves(tangents: PyTree) -> frozenset[int]:
     """The numbers of the leaves that are being differentiated."""
     return frozenset(i for i, t in enumerate(jax.tree.leaves(tangents)) if is_moving(t))
 
 
-def tangent_of(fn: Callable[[T], Any], primals: T, tangents: T) -> Any:
+def tangent_of(fn: Callable[[T], PyTree], primals: T, tangents: T) -> PyTree:
     """The tangent of `fn(primals)`, with no work for leaves whose tangent is a symbolic zero."""
     of_moving, values, directions = only_moving(fn, primals, tangents)
     return jax.jvp(of_moving, (values,), (directions,))[1]
 
 
 def only_moving(
-    fn: Callable[[T], Any], primals: T, tangents: T
-) -> tuple[Callable[[list[Array]], Any], list[Array], list[Array]]:
+    fn: Callable[[T], PyTree], primals: T, tangents: T
+) -> tuple[Callable[[list[Array]], PyTree], list[Array], list[Array]]:
     """`fn` as a function of the leaves that move; those leaves; and their tangents."""
-    leaves, structure = jax.tree.flatten(primals)
-    moving, directions = sorted(moving_leaves(tangents)), jax.tree.leaves(tangents)
+    moving = sorted(moving_leaves(tangents))
+    leaves, directions = jax.tree.leaves(primals), jax.tree.leaves(tangents)
 
-    def of_moving(values: list[Array]) -> Any:
-        changed = dict(zip(moving, values, strict=True))
-        return fn(
-            jax.tree.unflatten(structure, [changed.get(i, leaf) for i, leaf in enumerate(leaves)])
-        )
+    def of_moving(values: list[Array]) -> PyTree:
+        return fn(with_leaves(primals, zip(moving, values, strict=True)))
 
     return of_moving, [leaves[i] for i in moving], [directions[i] for i in moving]
 
@@ -52,7 +47,7 @@ def zero_tangent(tree: T) -> T:
     return jax.tree.map(functools.partial(zero_from_primal, symbolic_zeros=True), tree)
 
 
-def with_jvp(fn: Callable[..., T], rule: Callable[..., Any]) -> Callable[..., T]:
+def with_jvp(fn: Callable[..., T], rule: Callable[..., PyTree]) -> Callable[..., T]:
     """`fn`, whose tangent is `rule(result, primals, tangents)`, with symbolic zeros.
 
     This vouches that `fn` is smooth, or that the rule answers for its jumps, unless `fn` is marked
@@ -62,7 +57,7 @@ def with_jvp(fn: Callable[..., T], rule: Callable[..., Any]) -> Callable[..., T]
 
     @functools.partial(wrapped.defjvp, symbolic_zeros=True)
     @standard_promotion
-    def _(primals: Any, tangents: Any) -> Any:
+    def _(primals: PyTree, tangents: PyTree) -> PyTree:
         result = wrapped(*primals)
         return result, rule(result, primals, tangents)
 
@@ -103,13 +98,13 @@ def _partial_derivative(fn: Callable[..., Array], which: int) -> Callable[..., A
     return elementwise(derivative)
 
 
-def implicit(residual: Callable[[Array, Any], Array], root: Array, parameters: Any) -> Array:
+def implicit(residual: Callable[[Array, PyTree], Array], root: Array, parameters: PyTree) -> Array:
     """`root`, with the derivatives that keep the elementwise `residual(root, parameters)` fixed.
 
     `residual` may be traced long after this call, so it must close over no array.
     """
 
-    def rule(root: Array, primals: Any, tangents: Any) -> Array:
+    def rule(root: Array, primals: PyTree, tangents: PyTree) -> Array:
         parameters = primals[1]
         slope = jax.jvp(lambda x: residual(x, parameters), (root,), (jnp.ones_like(root),))[1]
         return tangent_of(lambda p: residual(root, p), parameters, tangents[1]) * (-1 / slope)
@@ -117,12 +112,12 @@ def implicit(residual: Callable[[Array, Any], Array], root: Array, parameters: A
     return with_jvp(lambda root, _: root, rule)(jax.lax.stop_gradient(root), parameters)
 
 
-def refuse(value: T, moved_by: Any, message: str, allowed: int = 0) -> T:
+def refuse(value: T, moved_by: PyTree, message: str, allowed: int = 0) -> T:
     """`value`, with only `allowed` derivatives in the leaves of `moved_by`: then a `ValueError`."""
     guard = jax.custom_jvp(transparent(lambda value, _: value))
 
     @functools.partial(guard.defjvp, symbolic_zeros=True)
-    def _(primals: Any, tangents: Any) -> Any:
+    def _(primals: PyTree, tangents: PyTree) -> PyTree:
         taken = bool(moving_leaves(tangents[1]))
         if taken > allowed:
             raise ValueError(message)

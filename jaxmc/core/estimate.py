@@ -1,12 +1,12 @@
 """An estimate with its error bar."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 
 from jaxmc.core import printing
 from jaxmc.core import status as faults
@@ -15,6 +15,7 @@ from jaxmc.core.derivatives import poison, safe_denominator, safe_sqrt
 from jaxmc.core.layout import flatten, unflatten
 from jaxmc.core.node import Node
 from jaxmc.core.transforms import is_traced, standard_promotion
+from jaxmc.core.types import Mask, PyTree
 from jaxmc.special.student import student_multiple
 
 COVARIANCE_BY_DEFAULT = 32
@@ -37,11 +38,11 @@ class Count(Node):
     def __add__(self, other: "Count") -> "Count":
         return Count(self.fixed + other.fixed, *self.parts, *other.parts)
 
-    def as_float(self, dtype: Any) -> Array:
+    def as_float(self, dtype: DTypeLike) -> Array:
         varying = (float(size) * jnp.asarray(times, dtype) for size, times in self.parts)
         return sum(varying, jnp.asarray(float(self.fixed), dtype))
 
-    def exact(self) -> Any:
+    def exact(self) -> int | np.ndarray | Array:
         if is_traced(self):
             return self.as_float(float)
         total = self.fixed + sum(size * np.asarray(times, np.int64) for size, times in self.parts)
@@ -74,13 +75,13 @@ class Estimate(Node):
         Owen (2013), "Monte Carlo theory, methods and examples", chapter 2.
     """
 
-    value: Any
+    value: PyTree
     df: Array
     ess: Array
     pareto_k: Array
     status: Array
-    _error: Any  # The standard error that the sample shows.
-    _penalty: Any  # inf where that is not defensible, else 0.
+    _error: PyTree  # The standard error that the sample shows.
+    _penalty: PyTree  # inf where that is not defensible, else 0.
     _correlation: Array | None
     _count: Count
     _kind: str  # How runs pool: "mean", "ratio" or "log".
@@ -88,14 +89,21 @@ class Estimate(Node):
     _hits: Array  # How many terms carry the variance, for the output with the fewest.
     _origin: Array  # Two words that runs on the same draws share; zeros if they are not known.
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, PyTree]) -> None:
         """The first pickles have no origin."""
         unknown = np.zeros((*np.shape(state["status"]), 2), np.uint32)
         self.__dict__.update({"_origin": unknown} | state)
 
     @classmethod
     def _from_flat(
-        cls, like: Any, value: Array, error: Array, unbounded: Any, *, status: Array, **rest: Any
+        cls,
+        like: PyTree,
+        value: Array,
+        error: Array,
+        unbounded: Mask,
+        *,
+        status: Array,
+        **rest: PyTree,
     ) -> "Estimate":
         """From vectors over the flattened outputs. A fatal status makes everything NaN."""
         valid = faults.has_result(status)
@@ -106,24 +114,24 @@ class Estimate(Node):
         rest |= {name: poison(rest[name], valid) for name in ("ess", "pareto_k")}
         return cls._unchecked(value=value, _error=error, _penalty=penalty, status=status, **rest)
 
-    def _provenance(self) -> dict[str, Any]:
+    def _provenance(self) -> dict[str, PyTree]:
         """What an estimate derived from this one inherits."""
         names = ("ess", "pareto_k", "_count", "_log_weight", "_hits", "_origin")
         return {name: getattr(self, name) for name in names}
 
     @property
-    def stderr(self) -> Any:
+    def stderr(self) -> PyTree:
         """The standard error: at least the rounding of `value`, and inf if none is defensible."""
         return jax.tree.map(jnp.add, self._error, self._penalty)
 
     @property
-    def variance(self) -> Any:
+    def variance(self) -> PyTree:
         """stderr²."""
         return jax.tree.map(lambda e, penalty: e * e + penalty, self._error, self._penalty)
 
     @property
     @standard_promotion
-    def term_variance(self) -> Any:
+    def term_variance(self) -> PyTree:
         """n · stderr²: the variance of one term, by which proposals compare."""
 
         def of_leaf(error: Array, penalty: Array) -> Array:
@@ -143,7 +151,7 @@ class Estimate(Node):
         return cov + jnp.where(jnp.eye(error.shape[-1], dtype=bool), penalty[..., None], 0)
 
     @property
-    def n(self) -> Any:
+    def n(self) -> int | np.ndarray | Array:
         """The evaluations spent: an exact integer on the host."""
         return self._count.exact()
 
@@ -152,8 +160,18 @@ class Estimate(Node):
         """Whether no flag is set."""
         return self.status == 0
 
-    def interval(self, level: float = 0.95) -> tuple[Any, Any]:
-        """The ends (low, high) of a confidence interval for each output."""
+    def interval(self, level: float = 0.95) -> tuple[PyTree, PyTree]:
+        """A confidence interval for each output.
+
+        Args:
+            level: The probability with which it covers.
+
+        Returns:
+            The ends (low, high), each shaped like `value`.
+
+        Raises:
+            ValueError: Unless 0 < level < 1.
+        """
         given = as_scalar("level", level, self.df.dtype)
         if not is_traced(given) and not 0 < given < 1:
             raise ValueError(f"level must lie strictly between 0 and 1, not {level}.")
@@ -168,7 +186,15 @@ class Estimate(Node):
         return low, high
 
     def check(self) -> "Estimate":
-        """Raise `MonteCarloError` if any flag is set, in any `vmap` lane; else return self."""
+        """Insist that no flag is set.
+
+        Returns:
+            The same object.
+
+        Raises:
+            MonteCarloError: If any flag is set, in any `vmap` lane.
+            TypeError: If the status is traced.
+        """
         faults.check(self.status)
         return self
 

@@ -8,12 +8,14 @@ import functools
 import math
 import operator
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 
-F = TypeVar("F", bound=Callable[..., Any])
+from jaxmc.core.types import PyTree
+
+F = TypeVar("F", bound=Callable[..., PyTree])
 
 
 OWN_SCOPES = {"jaxmc_smooth": math.inf, "jaxmc_kinked": 1}
@@ -35,6 +37,13 @@ def continuous(fn: F, *, derivatives: int = 0) -> F:
         fn: A function that returns floats.
         derivatives: How many of its derivatives are continuous as well. A Hessian needs 1.
 
+    Returns:
+        A function that computes the same.
+
+    Raises:
+        TypeError: If `fn` is not a function or, once it is traced, returns anything but floats.
+        ValueError: If `derivatives` is negative.
+
     Examples:
         >>> @mc.continuous
         ... def payoff(spot, strike):
@@ -53,7 +62,7 @@ def continuous(fn: F, *, derivatives: int = 0) -> F:
         raise ValueError(f"derivatives must be 0 or more, not {derivatives}.")
 
     @functools.wraps(fn, updated=())
-    def checked(*args: Any, **kwargs: Any) -> Any:
+    def checked(*args: object, **kwargs: object) -> PyTree:
         result = fn(*args, **kwargs)
         for leaf in jax.tree.leaves(result):
             if isinstance(leaf, jax.core.Tracer) and not jnp.issubdtype(leaf.dtype, jnp.inexact):
@@ -78,17 +87,17 @@ def kinked(fn: F) -> F:
 
 def _in_scope(scope: str, fn: F) -> F:
     @functools.wraps(fn)
-    def marked(*args: Any, **kwargs: Any) -> Any:
+    def marked(*args: object, **kwargs: object) -> PyTree:
         with jax.named_scope(scope):
             return fn(*args, **kwargs)
 
     return cast(F, marked)
 
 
-def transparent(fn: Callable[..., Any]) -> Callable[..., Any]:
+def transparent(fn: Callable[..., PyTree]) -> Callable[..., PyTree]:
     """Mark a function whose custom derivative is in effect that of its own operations."""
 
-    def jaxmc_transparent(*args: Any) -> Any:
+    def jaxmc_transparent(*args: PyTree) -> PyTree:
         return fn(*args)
 
     return jaxmc_transparent

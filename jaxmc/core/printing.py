@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jaxmc.core.transforms import is_traced
+from jaxmc.core.types import PyTree
 
 _MOST_ROWS = 24
 Row = tuple[str, str, str]
@@ -26,7 +27,7 @@ def rounded(value: float, error: float) -> tuple[str, str]:
     return f"{value / 10.0**first:z.{digits}f}e{first:+03d}", f"{error:.1e}"
 
 
-def rows(values: Any, errors: Any) -> list[Row]:
+def rows(values: PyTree, errors: PyTree) -> list[Row]:
     """A label, a value and an error for each element of a pytree, with the middle cut if long."""
     leaves = jax.tree.leaves_with_path(values)
     total, seen, table = sum(np.size(leaf) for _, leaf in leaves), 0, []
@@ -58,7 +59,7 @@ def html_table(table: list[Row], note: str) -> str:
     return f"<table><caption>{html.escape(note)}</caption>{head}{body}</table>"
 
 
-def parameter_text(value: Any) -> str:
+def parameter_text(value: object) -> str:
     if not isinstance(value, jax.Array | np.ndarray) or is_traced(value):
         return repr(value)
     formatter: Any = {"float_kind": "{:.6g}".format}

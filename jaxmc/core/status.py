@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from jaxmc.core.transforms import is_traced
 
@@ -138,7 +139,7 @@ _MESSAGES = {
 }
 
 
-def flag(condition: Any, which: Status) -> jax.Array:
+def flag(condition: ArrayLike, which: Status) -> jax.Array:
     """A status that holds `which` if any element of `condition` is true."""
     return jnp.where(jnp.any(condition), jnp.int32(which.value), jnp.int32(0))
 
@@ -152,7 +153,7 @@ def first_fault(*statuses: jax.Array) -> jax.Array:
     return functools.reduce(lambda seen, s: jnp.where(has_result(seen), seen | s, seen), statuses)
 
 
-def union(status: Any) -> Status:
+def union(status: ArrayLike) -> Status:
     """The flags of every lane of a concrete status."""
     return Status(int(np.bitwise_or.reduce(np.asarray(status), axis=None)))
 

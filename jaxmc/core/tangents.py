@@ -1,7 +1,5 @@
 """Guards on a derivative as it passes: against underflow, and against NaN that nobody explains."""
 
-from typing import Any, TypeVar
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,8 +10,7 @@ from jax.interpreters import ad, batching, mlir
 from jaxmc.core.derivatives import is_moving, with_jvp
 from jaxmc.core.status import MonteCarloError
 from jaxmc.core.transforms import is_direct
-
-T = TypeVar("T")
+from jaxmc.core.types import PyTree, T
 
 NAN_DERIVATIVE = (
     "The value is finite, but its derivative is NaN. Some draw meets an infinite slope times zero, "
@@ -35,10 +32,10 @@ def poison_tangents(tangents: T, valid: Array) -> T:
 def watch_derivative(tree: T, reverse: bool) -> T:
     """`tree`, whose concrete tangents (or with `reverse`, cotangents) raise if they hold NaN."""
 
-    def rule(_: Array, __: Any, tangents: Any) -> Array:
+    def rule(_: Array, __: PyTree, tangents: PyTree) -> Array:
         return _watch.bind(tangents[0], armed=not reverse)
 
-    def watched(leaf: Any) -> Any:
+    def watched(leaf: Array) -> Array:
         bare = isinstance(leaf, jax.core.Tracer) and leaf.to_concrete_value() is not None
         return with_jvp(lambda x: x, rule)(leaf) if bare else leaf
 

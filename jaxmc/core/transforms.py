@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import ParamSpec
 
 import jax
 from jax.extend.core import get_opaque_trace_state
 
+from jaxmc.core.types import PyTree, T
+
 P = ParamSpec("P")
-T = TypeVar("T")
 
 
 with jax.core.eval_context():
@@ -20,7 +21,7 @@ def is_direct() -> bool:
     return get_opaque_trace_state() == _NO_TRANSFORMATION
 
 
-def is_traced(tree: Any) -> bool:
+def is_traced(tree: PyTree) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 

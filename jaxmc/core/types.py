@@ -1,9 +1,10 @@
 """Names for the kinds of value that pass between layers."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 from jax import Array
+from jax.typing import ArrayLike
 
 Shape: TypeAlias = tuple[int, ...]
 
@@ -25,3 +26,10 @@ DistributionLike: TypeAlias = Any
 
 TargetLike: TypeAlias = DistributionLike | Callable[[PyTree], Array]
 """A distribution, or a function that gives the log density of one point."""
+
+
+T = TypeVar("T")
+
+
+RealLike: TypeAlias = ArrayLike | Sequence["RealLike"]
+"""Numbers as users give them: an array, a scalar, or nested lists."""

@@ -12,7 +12,7 @@ from jax import Array
 
 from jaxmc.core.arguments import as_count, elements, float_dtype
 from jaxmc.core.layout import over_points, spec_of
-from jaxmc.core.types import DistributionLike, Mask, PyTree, Scalar, Shape
+from jaxmc.core.types import DistributionLike, Mask, PyTree, Scalar
 from jaxmc.distributions.batched import Batched, formula, status_of
 from jaxmc.distributions.distribution import Distribution
 from jaxmc.distributions.foreign import (
@@ -131,13 +131,6 @@ class Foreign(Batched):
     def support(self) -> tuple[Scalar, Scalar]:
         return (-(2**30), 2**30) if self._discrete else (-jnp.inf, jnp.inf)
 
-    def __repr__(self) -> str:
-        return self._label
-
-    @property
-    def _name(self) -> str:
-        return self._label
-
     @property
     def _point(self) -> PyTree:
         return jax.tree.unflatten(self._spec[1], self._spec[0])
@@ -214,10 +207,6 @@ class ForeignUnivariate(Foreign, Univariate):
     def log_tail(self, x: Array, upper: Mask) -> Array:
         below, above, _, _ = over_points(jax.vmap(self._tails), x, self._point)
         return jnp.where(upper, above, below)
-
-    @property
-    def _point_shape(self) -> Shape:
-        return self._point.shape
 
     def _log_tail_error(self, x: Array, log_tail: Array, upper: Mask) -> Array:
         inside = jnp.clip(x, *self.support())

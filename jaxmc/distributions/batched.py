@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ClassVar, Self, cast
+from typing import TYPE_CHECKING, ClassVar, Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -18,17 +18,18 @@ from jaxmc.core.arguments import (
     as_mesh,
     as_real,
     as_shape,
+    as_tree,
     common_shape,
     elements,
     float_dtype,
 )
 from jaxmc.core.derivatives import poison
-from jaxmc.core.layout import shapes_of, unflatten_leading
+from jaxmc.core.layout import over_points, shapes_of, unflatten_leading
 from jaxmc.core.marks import smooth
 from jaxmc.core.printing import parameter_text
 from jaxmc.core.status import MonteCarloError, Status, explain, flag, union
 from jaxmc.core.transforms import is_traced
-from jaxmc.core.types import Mask, PyTree, Scalar, Shape, ShapeLike
+from jaxmc.core.types import Mask, PyTree, Scalar, Shape, ShapeLike, T
 from jaxmc.distributions.density import Density, sum_over_point
 from jaxmc.distributions.distribution import Distribution
 from jaxmc.distributions.overrides import withdraw_inherited
@@ -72,6 +73,7 @@ class Batched(Distribution, Density):
     requirement: str = "valid parameters"
     """What `valid` asks for, in words, for the error message."""
 
+    _label: str = ""  # What the user knows it as, if not by its class.
     _built_in: ClassVar[bool] = True  # Whether its formulas are jaxmc's.
     _overridden: ClassVar[bool] = False  # Whether a user's subclass redefines a public method.
     _parameters: ClassVar[tuple[str, ...]] = ()  # The constructor's.
@@ -82,7 +84,7 @@ class Batched(Distribution, Density):
         super().__init_subclass__()
         if cls._built_in:
             cls._overridden = withdraw_inherited(cls)
-        if vars(cls).get("_built_in") or not cls._built_in:
+        if cls.__module__.startswith("jaxmc.") or not cls._built_in:
             given = list(inspect.signature(cls.__init__).parameters.values())[1:]
             cls._parameters = tuple(p.name for p in given if p.kind is p.POSITIONAL_OR_KEYWORD)
 
@@ -120,7 +122,7 @@ class Batched(Distribution, Density):
     def __repr__(self) -> str:
         names = (name for name in self._parameters if hasattr(self, name))
         shown = (f"{name}={parameter_text(getattr(self, name))}" for name in names)
-        return f"{type(self).__name__}({', '.join(shown)})"
+        return f"{self._name}({', '.join(shown)})"
 
     def _compilable(self) -> "Batched":
         return self
@@ -130,13 +132,18 @@ class Batched(Distribution, Density):
         return None
 
     @property
-    def _point(self) -> Any:
+    def _point(self) -> PyTree:
         """The shapes and dtypes of one point."""
         raise NotImplementedError
 
     @property
-    def _dtype(self) -> Any:
-        return float_dtype(*jax.tree.leaves(self._point), *jax.tree.leaves(self))
+    def _point_shape(self) -> Shape:
+        return self._point.shape
+
+    @property
+    def _dtype(self) -> np.dtype:
+        """The float dtype in which it computes."""
+        return float_dtype(*jax.tree.leaves(self if self._discrete else self._point))
 
     @property
     def _uniform_dim(self) -> int | None:
@@ -188,16 +195,16 @@ class Batched(Distribution, Density):
         """Flags that leave its draws valid, and pass to an estimate that uses it as a proposal."""
         return jnp.int32(0)
 
-    def _transform(self, tails: Array) -> Any:
+    def _transform(self, tails: Array) -> PyTree:
         """Points from signed tails of shape (n, uniform_dim)."""
         return self._from_normal(normal.quantiles(tails))
 
-    def _from_normal(self, z: Array) -> Any:
+    def _from_normal(self, z: Array) -> PyTree:
         """Points from standard normals of shape (n, uniform_dim)."""
         size = jnp.maximum(normal.cdf(-abs(z)), jnp.finfo(z.dtype).tiny)
         return self._transform(jnp.where(z > 0, -size, size))
 
-    def _draw(self, stream: Stream, n: int) -> Any:
+    def _draw(self, stream: Stream, n: int) -> PyTree:
         """n independent points. A subclass with a faster way than `_transform` puts it here."""
         return self._transform(stream.signed_tails((n, self.uniform_dim), self._dtype))
 
@@ -210,10 +217,11 @@ class Batched(Distribution, Density):
             return None
         return self._draw(stream, n), jnp.full(n, -jnp.log(n))
 
-    def _log_prob(self, x: Any) -> Array:
-        raise NotImplementedError
+    def _log_prob(self, x: PyTree) -> Array:
+        """For any leading axes. A subclass gives this or `_log_density`."""
+        return over_points(self._log_density, x, self._point)
 
-    def _log_density(self, points: Any) -> Array:
+    def _log_density(self, points: PyTree) -> Array:
         return sum_over_point(self._log_prob(points))
 
     def _needs_score_gradient(self, asserted: bool) -> Self:
@@ -227,7 +235,7 @@ class Batched(Distribution, Density):
         """The same distribution for an estimator, whose draws keep to their modes: see `leaps`."""
         return self
 
-    def _log_drawn(self, points: Any) -> Array:
+    def _log_drawn(self, points: PyTree) -> Array:
         """The log density of `_draw`, which after `_with_cuts` has other derivatives."""
         return self._log_density(points)
 
@@ -235,16 +243,16 @@ class Batched(Distribution, Density):
         """A distribution with its rare classes made commoner, if it can have any."""
         return None
 
-    def _ratio_to(self, drawn: Self, points: Any) -> Array:
+    def _ratio_to(self, drawn: Self, points: PyTree) -> Array:
         """The density over that of the draws of `_defensive`, with a derivative at zero too."""
         below = drawn._log_drawn(points)
         return jnp.exp(jnp.where(jnp.isfinite(below), self._log_density(points) - below, 0))
 
-    def _refusing_leaps(self, draws: Any, n: int) -> Any:
+    def _refusing_leaps(self, draws: PyTree, n: int) -> PyTree:
         """n bare draws, which refuse a derivative that moves mass between separate modes."""
         return draws
 
-    def _bare(self, draws: Any, status: Array, n: int) -> Any:
+    def _bare(self, draws: PyTree, status: Array, n: int) -> PyTree:
         draws = self._checked(draws, status)
         return self._refusing_leaps(draws, n) if is_traced(self) else draws
 
@@ -257,7 +265,7 @@ class Batched(Distribution, Density):
         """The same distribution, arranged so that the first uniforms matter most."""
         return self
 
-    def _apply(self, method: str, *args: Any) -> Any:
+    def _apply(self, method: str, *args: Array) -> PyTree:
         return getattr(self, method)(*args)
 
     def _mapped(self, user: str, method: str, **given: ArrayLike) -> PyTree:
@@ -276,7 +284,9 @@ class Batched(Distribution, Density):
     def _at_normals(self, z: Array) -> PyTree:
         return _row_by_row(self._aligned()._from_normal, z, ~jnp.isnan(z))
 
-    def _as_points(self, x: Any) -> Any:
+    def _as_points(self, x: PyTree) -> PyTree:
+        if not isinstance(self._point, jax.ShapeDtypeStruct):
+            return jax.tree.map(jnp.asarray, as_tree("x", x))
         x = as_real("x", x)
         if self._discrete and isinstance(x, np.ndarray) and np.all(x == np.floor(x)):
             # float32 would round a large count.
@@ -296,13 +306,13 @@ class Batched(Distribution, Density):
 
     @property
     def _name(self) -> str:
-        return type(self).__name__
+        return self._label or type(self).__name__
 
     def _validate(self) -> None:
         if not is_traced(self):
             self._checked(None, status_of(self))
 
-    def _checked(self, result: Any, status: Any) -> Any:
+    def _checked(self, result: T, status: Array) -> T:
         if not is_traced(status) and (flags := union(status)):
             own = flags == Status.INVALID_PARAMETER
             raise MonteCarloError(
@@ -312,10 +322,10 @@ class Batched(Distribution, Density):
 
 
 @compiled("method")
-def evaluate(dist: Batched, method: str, *args: Any) -> tuple[Any, Array]:
+def evaluate(dist: Batched, method: str, *args: ArrayLike) -> tuple[PyTree, Array]:
     """A private method's result, NaN for an invalid distribution, and the status."""
 
-    def result(dist: Batched, valid: Array, *args: Any) -> Any:
+    def result(dist: Batched, valid: Array, *args: Array) -> PyTree:
         return poison(dist._apply(method, *args), valid)
 
     status = status_of(dist)
@@ -328,10 +338,10 @@ def status_of(dist: Batched) -> Array:
 
 
 @compiled("shape", "mesh")
-def _sample(dist: Batched, key: Array, shape: Shape, mesh: Mesh | None) -> tuple[Any, Array]:
+def _sample(dist: Batched, key: Array, shape: Shape, mesh: Mesh | None) -> tuple[PyTree, Array]:
     own = (shape[0] // mesh.size, *shape[1:]) if mesh and shape else shape
 
-    def draw(stream: Stream, dist: Batched) -> Any:
+    def draw(stream: Stream, dist: Batched) -> PyTree:
         n = math.prod(own)
         draws = fill(dist, stream, max(n, 1), status_of(dist) == 0)
         return unflatten_leading(jax.tree.map(lambda leaf: leaf[:n], draws), own)

@@ -98,7 +98,7 @@ class Box(Density):
 class _Interior(Uniform):
     """Draws from a box, which may be empty."""
 
-    _name = "the region"
+    _label = "the region"
 
     def valid(self) -> Array:
         return self.low <= self.high

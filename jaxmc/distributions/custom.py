@@ -15,7 +15,7 @@ from jaxmc.core.arguments import as_parameters, as_real, common_shape, float_dty
 from jaxmc.core.derivatives import implicit, refuse, tangent_of, with_jvp
 from jaxmc.core.layout import shapes_of
 from jaxmc.core.marks import smooth
-from jaxmc.core.types import Mask, PyTree, Shape
+from jaxmc.core.types import Mask, PyTree
 from jaxmc.distributions.adapter import defines
 from jaxmc.distributions.batched import Batched, formula
 from jaxmc.distributions.foreign import subtraction_error
@@ -55,9 +55,7 @@ class Custom(Leaping):
     _static = ("_spec",)
     _jumps_inside = True
 
-    _label: str
-    _spec: jax.ShapeDtypeStruct  # The shape of a point, and the float dtype.
-    _point_dtype: str
+    _spec: jax.ShapeDtypeStruct
     _density: Program
     _tails: list[Program]  # The lower and the upper.
     _inverses: list[Program | None]
@@ -105,8 +103,7 @@ class Custom(Leaping):
         )
         return cls._unchecked(
             _label=label,
-            _spec=spec,
-            _point_dtype=point.dtype.name,
+            _spec=point,
             _density=density,
             _tails=traced,
             _inverses=[
@@ -154,24 +151,13 @@ class Custom(Leaping):
             return self._range
         return f"valid parameters, and {_FAULTS[np.argmin(_agreements(fixed))]}"
 
-    def __repr__(self) -> str:
-        return self._label
-
-    @property
-    def _name(self) -> str:
-        return self._label
-
-    @property
-    def _point_shape(self) -> Shape:
-        return self._spec.shape
-
     @property
     def _point(self) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(self._spec.shape, self._point_dtype)
+        return self._spec
 
     @property
     def _dtype(self) -> np.dtype:
-        return self._spec.dtype
+        return self._ends[0].dtype
 
     @property
     def _uniform_dim(self) -> int:
@@ -215,7 +201,7 @@ class Custom(Leaping):
                 f"The sampler of {self._label} must give points of shape {self._point_shape}, as "
                 f"its log_prob has, not {draws.shape[1:]}."
             )
-        x = draws.reshape(len(draws), *self._point_shape).astype(self._point_dtype)
+        x = draws.reshape(len(draws), *self._point_shape).astype(self._spec.dtype)
         below, above = (
             lax.stop_gradient(self)._log_tail_anywhere(x, side) for side in (False, True)
         )

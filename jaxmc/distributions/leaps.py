@@ -6,7 +6,7 @@ function serves the stretches' masses. A bare draw has no such remedy, and refus
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import jax
@@ -15,15 +15,16 @@ import numpy as np
 from jax import Array, lax
 
 from jaxmc.core.derivatives import is_moving, moving_leaves, tangent_of, with_jvp
+from jaxmc.core.layout import with_leaves
 from jaxmc.core.marks import smooth
 from jaxmc.core.transforms import is_traced
+from jaxmc.core.types import Mask, PyTree, Scalar, T
 from jaxmc.distributions.density import sum_over_point
 from jaxmc.distributions.rare_classes import DEFENSIVE_SHARE, is_rare
 from jaxmc.distributions.univariate import Univariate
 from jaxmc.kernels.barriers import compute_if_any
 from jaxmc.kernels.compiled import compiled
 from jaxmc.kernels.search import cell_of
-from jaxmc.points.stream import Stream
 
 # A valley's depth is its density over that of the smaller side's mass spread between the two sides.
 _CUT_DEPTH = 0.1
@@ -56,14 +57,7 @@ class Leaping(Univariate):
             return flags._replace(_cuts=True)  # So that the estimator asks for scores.
         return jax.tree.map(lambda flag: flag or self._may_leap, flags)
 
-    def _transform(self, signed: Array) -> Array:
-        return self._quantile(self._held(signed.reshape(len(signed), *self._point_shape)))
-
-    def _draw(self, stream: Stream, n: int) -> Array:
-        return self._quantile(self._held(stream.signed_tails((n, *self._point_shape), self._dtype)))
-
     def _held(self, tail: Array) -> Array:
-        """The signed tails, moving so that each keeps its place within its stretch."""
         if self._cuts is None:
             return tail
         if self._floors is not None:
@@ -84,7 +78,7 @@ class Leaping(Univariate):
         return self._log_density(points) + self._log_redrawn(points)
 
     @smooth
-    def _log_redrawn(self, x: Array) -> Any:
+    def _log_redrawn(self, x: Array) -> Scalar:
         """What holding the stretches' masses, and raising the outer, adds to the log density."""
         if self._cuts is None:
             return 0
@@ -123,21 +117,23 @@ class Leaping(Univariate):
         places = jnp.where(masses > 0, self._cuts[jnp.argmax(tails, axis=1)], ends)
         return self._replace(_floors=(places, masses, floor * (masses > 0).astype(masses.dtype)))
 
-    def _refusing_leaps(self, draws: Any, n: int) -> Any:
+    def _refusing_leaps(self, draws: PyTree, n: int) -> PyTree:
         if not self._may_leap:
             return draws
         depth = float(np.clip(10.0 ** -round(np.log10(max(n, 1) / _CROSSING_DRAWS)), *_BARE_DEPTHS))
         return refuse_leaps(draws, self, functools.partial(_leaking, depth=depth))
 
 
-def refuse_leaps(draws: Array, dist: Any, leaking: Callable[[Any, tuple[int, ...]], Any]) -> Array:
+def refuse_leaps(
+    draws: Array, dist: T, leaking: Callable[[T, tuple[int, ...]], Sequence[Mask]]
+) -> Array:
     """`draws`, unless a differentiated element of `dist` makes them leap.
 
     `leaking(dist, numbers)` marks those elements in the numbered leaves. The derivative then raises
     a ValueError, or is NaN where the marks are traced.
     """
 
-    def rule(draws: Array, primals: Any, tangents: Any) -> Any:
+    def rule(draws: Array, primals: PyTree, tangents: PyTree) -> PyTree:
         dist, moving = primals[1], tuple(sorted(moving_leaves(tangents[1])))
         marks = leaking(lax.stop_gradient(dist), moving) if moving else []
         if not is_traced(marks):
@@ -162,7 +158,7 @@ def _both_tails(dist: Univariate, x: Array) -> tuple[Array, Array]:
     return below, above
 
 
-def _by_element(fn: Callable[..., Any], *arrays: Array) -> Any:
+def _by_element(fn: Callable[..., PyTree], *arrays: Array) -> PyTree:
     """`fn` of the vectors along axis 0, for each element of a point."""
     for _ in range(arrays[0].ndim - 1):
         fn = jax.vmap(fn, in_axes=1, out_axes=1)
@@ -197,23 +193,20 @@ def _find_cuts(dist: Leaping) -> Array:
 def _leaking(dist: Leaping, moving: tuple[int, ...], depth: float) -> list[Array]:
     """Which elements of the numbered leaves move mass across a valley."""
     places, deep = _valleys(dist._defensive(draws=1) or dist, depth)
-    leaves, structure = jax.tree.flatten(dist)
     tails = jnp.minimum(*_both_tails(dist, places))
     # Irregular weights keep the effects at different places from cancelling.
     irregular = np.cos(np.arange(deep.size) ** 2.0).reshape(deep.shape).astype(tails.dtype)
     scale = 1 / jnp.maximum(tails, 1e-12)
 
     def cdfs(values: list[Array]) -> Array:
-        changed = dict(zip(moving, values, strict=True))
-        own = jax.tree.unflatten(structure, [changed.get(i, x) for i, x in enumerate(leaves)])
-        below, above = _both_tails(own, places)
+        below, above = _both_tails(with_leaves(dist, zip(moving, values, strict=True)), places)
         return jnp.where(below < above, below, -above) * scale
 
     def marks() -> list[Array]:
         bulk = (tails > 0.01) & ~deep
         across = jnp.where(deep, 2 + irregular, 0) / (2 * jnp.maximum(deep.sum(), 1))
         typical = jnp.where(bulk, irregular, 0) * lax.rsqrt(1.0 + bulk.sum())
-        pull_back = jax.vjp(cdfs, [leaves[number] for number in moving])[1]
+        pull_back = jax.vjp(cdfs, [jax.tree.leaves(dist)[number] for number in moving])[1]
         (slopes,) = jax.vmap(pull_back)(jnp.stack([across, typical]).astype(tails.dtype))
         return [~(abs(slope[0]) <= _LEAK * abs(slope[1])) for slope in slopes]
 

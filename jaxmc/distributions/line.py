@@ -1,11 +1,10 @@
 """Points on the line: edges of a support, counts, and masks."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxmc.core.derivatives import with_jvp
+from jaxmc.core.types import Scalar
 from jaxmc.kernels.sums import everywhere
 
 LARGEST_COUNT = 2**31 - 2
@@ -24,7 +23,7 @@ def _clip_inside(x: Array, low: Array, high: Array) -> Array:
     return jnp.where(x < low, low, jnp.where(x > high, high, x))
 
 
-def strictly_between(x: Array, low: Any, high: Any) -> Array:
+def strictly_between(x: Array, low: Scalar, high: Scalar) -> Array:
     """x, moved off the ends where rounding put it. Its derivative is left alone."""
     ends = (lax.stop_gradient(jnp.asarray(end, x.dtype)) for end in (low, high))
     return with_jvp(_clip_inside, lambda _, __, tangents: tangents[0])(x, *ends)

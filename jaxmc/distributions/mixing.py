@@ -1,7 +1,7 @@
 """What every mixture does: choose a component, and sum densities in logs."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -29,11 +29,10 @@ def choose_component(probs: Array, tail: Array) -> Array:
 
 
 @smooth
-def logsumexp_rows(logs: Iterable[Array], weights: Array | None = None) -> Array:
-    """log Σ wₖ exp(logsₖ) over a few rows, with a derivative at wₖ = 0 too."""
-    rows = list(logs)
+def logsumexp_rows(rows: Sequence[Array] | Array, weights: Array | None = None) -> Array:
+    """log Σ wₖ exp(rowₖ) over a few rows, with a derivative at wₖ = 0 too."""
     pairs = list(zip([1] * len(rows) if weights is None else weights, rows, strict=True))
-    used = rows if weights is None else [jnp.where(w > 0, row, -jnp.inf) for w, row in pairs]
+    used = list(rows) if weights is None else [jnp.where(w > 0, row, -jnp.inf) for w, row in pairs]
     top = lax.stop_gradient(functools.reduce(jnp.maximum, used))
     gaps = (jnp.where(jnp.isfinite(top), row - top, 0) for row in rows)
     terms = (

@@ -6,17 +6,17 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxmc.core.arguments import as_parameters, as_tree, float_dtype
+from jaxmc.core.arguments import as_parameters, float_dtype
 from jaxmc.core.derivatives import refuse
 from jaxmc.core.host import relative_to_largest
-from jaxmc.core.layout import over_points
 from jaxmc.core.marks import smooth
 from jaxmc.core.node import select
 from jaxmc.core.status import first_fault
-from jaxmc.core.types import DistributionLike, Mask, PyTree, Scalar, Shape
+from jaxmc.core.types import DistributionLike, Mask, PyTree, Scalar
 from jaxmc.distributions.adapter import as_distribution
 from jaxmc.distributions.batched import Batched, formula
 from jaxmc.distributions.families.categorical import normalise
@@ -32,6 +32,13 @@ class Mixture(Batched):
     A mixture of scalar distributions also has `cdf`, `sf`, `quantile` and `isf`. Estimators
     differentiate the weights by the score function and the components along their paths. The
     derivative of a bare `sample` in the weights is refused, since a draw has none.
+
+    Args:
+        weights: A vector of the wₖ.
+        components: Distributions with points of one shape, all discrete or all continuous.
+
+    Raises:
+        MonteCarloError: Unless the weights are finite and not negative, with a positive total.
 
     Examples:
         >>> dist = mc.Mixture([0.25, 0.75], [mc.Normal(-4.0, 1.0), mc.Exponential(1.0)])
@@ -80,8 +87,8 @@ class Mixture(Batched):
         return Univariate.isf(self._scalar("isf"), u)
 
     @property
-    def _point(self) -> Any:
-        def widest(*leaves: Any) -> Any:
+    def _point(self) -> PyTree:
+        def widest(*leaves: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
             return max(
                 leaves, key=lambda x: (jnp.issubdtype(x.dtype, jnp.floating), x.dtype.itemsize)
             )
@@ -89,7 +96,7 @@ class Mixture(Batched):
         return jax.tree.map(widest, *(component._point for component in self.components))
 
     @property
-    def _dtype(self) -> Any:
+    def _dtype(self) -> np.dtype:
         return float_dtype(*(jax.ShapeDtypeStruct((), c._dtype) for c in self.components))
 
     @property
@@ -123,7 +130,7 @@ class Mixture(Batched):
     def _with_cuts(self) -> Self:
         return self._replace(components=[component._with_cuts() for component in self.components])
 
-    def _log_drawn(self, points: Any) -> Array:
+    def _log_drawn(self, points: PyTree) -> Array:
         return self._mixed(component._log_drawn(points) for component in self.components)
 
     def _defensive(self, draws: int) -> Self:
@@ -136,7 +143,7 @@ class Mixture(Batched):
         rare = is_rare(self._probs * gains, floor, draws) & (gains > floor)
         return jnp.where(rare, floor * weights.sum() / gains, weights)
 
-    def _ratio_to(self, drawn: Self, points: Any) -> Array:
+    def _ratio_to(self, drawn: Self, points: PyTree) -> Array:
         own, other = self._probs, drawn._probs
         logs = [component._log_drawn(points) for component in drawn.components]
         top = lax.stop_gradient(functools.reduce(jnp.maximum, logs))
@@ -150,7 +157,7 @@ class Mixture(Batched):
         components = [c._lifted() or c for c in self.components]
         return self._replace(weights=self.weights + lift, components=components)
 
-    def _refusing_leaps(self, draws: Any, n: int) -> Any:
+    def _refusing_leaps(self, draws: PyTree, n: int) -> PyTree:
         for component in self.components:
             draws = component._refusing_leaps(draws, n)
         return refuse(draws, self.weights, _NO_PATH)
@@ -165,13 +172,13 @@ class Mixture(Batched):
             chosen = jax.vmap(select)(index == k, candidate, chosen)
         return chosen
 
-    def _transform(self, tails: Array) -> Any:
+    def _transform(self, tails: Array) -> PyTree:
         draws = [
             c._transform(tails[:, 1 : 1 + c.uniform_dim].astype(c._dtype)) for c in self.components
         ]
         return self._choose(tails[:, 0], draws)
 
-    def _draw(self, stream: Stream, n: int) -> Any:
+    def _draw(self, stream: Stream, n: int) -> PyTree:
         tail = stream.fold(0).signed_tails((n,), self._dtype)
         if self._is_one_family():
             # Choose the parameters instead, and draw once.
@@ -188,7 +195,7 @@ class Mixture(Batched):
         return len(kinds) == 1 and self.components[0]._is_parametric
 
     def _mixed(self, logs: Iterable[Array]) -> Array:
-        return logsumexp_rows(logs, self._probs)
+        return logsumexp_rows(list(logs), self._probs)  # A generator would run under its mark.
 
     @property
     @smooth
@@ -206,15 +213,8 @@ class Mixture(Batched):
             raise TypeError(f"{user} needs a mixture of scalar distributions that have a CDF.")
         return dist
 
-    def _log_density(self, points: Any) -> Array:
+    def _log_density(self, points: PyTree) -> Array:
         return self._mixed(component._log_density(points) for component in self.components)
-
-    @formula
-    def log_prob(self, x: Any) -> Array:
-        return over_points(self._log_density, x, self._point)
-
-    def _as_points(self, x: Any) -> Any:
-        return super()._as_points(x) if hasattr(self._point, "shape") else as_tree("x", x)
 
     @property
     def _may_have_atoms(self) -> bool:
@@ -233,7 +233,7 @@ class ScalarMixture(Mixture, Univariate):
     """A mixture of scalar distributions, as a distribution on the line."""
 
     components: list[Any]  # Each is a Univariate.
-    _name = "Mixture"
+    _label = "Mixture"
     _broadcasts = False
     _sums_masses = True
     _may_leap = True
@@ -252,10 +252,6 @@ class ScalarMixture(Mixture, Univariate):
 
     def _univariate(self) -> Self:
         return self
-
-    @property
-    def _point_shape(self) -> Shape:
-        return self._point.shape
 
     def _defensive_within(self, draws: int, low: Array, high: Array, log_mass: Array) -> Self:
         """The same for what lies between two bounds, which has that mass."""

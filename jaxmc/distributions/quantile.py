@@ -1,8 +1,8 @@
 """Distributions from a quantile function that the user writes."""
 
 import math
-from collections.abc import Callable
-from typing import Any, Self
+from collections.abc import Callable, Sequence
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +11,9 @@ from jax import Array, lax
 
 from jaxmc.core.arguments import float_dtype
 from jaxmc.core.derivatives import elementwise, implicit
-from jaxmc.core.layout import over_points
+from jaxmc.core.layout import batch_of, over_points
 from jaxmc.core.marks import smooth
-from jaxmc.core.types import Mask, Scalar, Shape
+from jaxmc.core.types import Mask, Scalar
 from jaxmc.distributions.batched import formula
 from jaxmc.distributions.leaps import refuse_leaps
 from jaxmc.distributions.line import just_below
@@ -46,6 +46,12 @@ def from_quantile(
         isf: F⁻¹(1 − u). Without it the upper tail ends where 1 − u does, at 6e-8 in float32.
         log_prob: The log density, −inf outside the support. A proposal or a target needs it.
 
+    Returns:
+        A `Univariate`, shaped like the output of `quantile`.
+
+    Raises:
+        MonteCarloError: If `quantile` is not finite on (0, 1), or decreases.
+
     Examples:
         >>> weibull = mc.from_quantile(lambda u: jnp.sqrt(-jnp.log1p(-u)))
         >>> round(float(mc.expectation(key, lambda x: x**2, weibull, n=10**6).value), 2)
@@ -59,6 +65,7 @@ def from_quantile(
 
 class FromQuantile(Univariate):
     requirement = "a quantile function that is finite on (0, 1) and never decreases"
+    _label = "from_quantile"
     _jumps_inside = True
 
     def __init__(self, quantile: Function, isf: Function | None, log_prob: Function | None) -> None:
@@ -74,28 +81,17 @@ class FromQuantile(Univariate):
         self._density = None if log_prob is None else Program("log_prob", log_prob, self._point)
 
     @property
-    def _name(self) -> str:
-        return "from_quantile"
-
-    def __repr__(self) -> str:
-        return "from_quantile(...)"
-
-    @property
-    def _point(self) -> Any:
+    def _point(self) -> jax.ShapeDtypeStruct:
         output = self._below.output
         return jax.ShapeDtypeStruct(output.shape, "int32" if output.dtype == bool else output.dtype)
 
     @property
-    def _point_shape(self) -> Shape:
-        return self._point.shape
-
-    @property
-    def _dtype(self) -> Any:
+    def _dtype(self) -> np.dtype:
         return float_dtype(self._below.inputs[0])
 
     @property
     def _uniform_dim(self) -> int:
-        return self._point.size
+        return self._point.size  # Even if it is discrete.
 
     def _map(self, program: Program, x: Array) -> Array:
         return over_points(jax.vmap(program), x, self._point)
@@ -154,9 +150,7 @@ class FromQuantile(Univariate):
         return 0.0 if self._above else float(jnp.finfo(self._dtype).eps)
 
     def _breaks(self) -> Analysis:
-        return analyse(
-            FromQuantile._quantile, self, jax.ShapeDtypeStruct((1, *self._point_shape), self._dtype)
-        )
+        return analyse(FromQuantile._quantile, self, batch_of(self._below.inputs[0]))
 
     def _jump_movers(self) -> set[int]:
         """The numbers of the leaves that may move a jump."""
@@ -216,7 +210,7 @@ def _is_jump(before: Array, start: Array, stop: Array, after: Array) -> Array:
     return abs(stop - start) > 8 * (abs(start - before) + abs(after - stop)) + rounding
 
 
-def _leaking(dist: FromQuantile, moving: tuple[int, ...]) -> list[Any]:
+def _leaking(dist: FromQuantile, moving: tuple[int, ...]) -> list[Mask]:
     """For each numbered leaf, whether it moves a comparison of a function that really jumps."""
     movers = dist._jump_movers()
     jumps = _jumps(dist) if movers & set(moving) else False
@@ -237,12 +231,12 @@ def _jumps(dist: FromQuantile) -> Array:
     # Without `isf`, the upper tail moves in steps of the floats near 1.
     least = np.where((start < 0) & (dist._above is None), 4 * np.finfo(dist._dtype).eps, 0)
 
-    def rises(start: Array, width: Array, steps: Any) -> list[Array]:
+    def rises(start: Array, width: Array, steps: Sequence[float]) -> list[Array]:
         tail = jnp.stack([start + step * width for step in steps])
         tail = jnp.where((tail > 0) == (start > 0), tail, start * 1e-6)
         return list(dist._quantile(tail).astype(dist._dtype))
 
-    def halve(_: Any, interval: tuple[Array, Array]) -> tuple[Array, Array]:
+    def halve(_: Array, interval: tuple[Array, Array]) -> tuple[Array, Array]:
         start, width = interval
         left, middle, right = rises(start, width, (0, 0.5, 1))
         half = jnp.where(width > least, width / 2, width)

@@ -5,8 +5,6 @@ any rate. So the pass that is differentiated mixes in a small, even share of eve
 reweights: a defensive mixture.
 """
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -28,7 +26,7 @@ def count_ratio(ratio: Array, k: Array) -> Array:
     """ratioᵏ for counts k, with its first two derivatives right at a ratio of zero too."""
     positive = ratio > LIFT
     general = jnp.exp(k * jnp.log(jnp.where(positive, ratio, 1)))
-    few: Any = jnp.where(k == 0, 1, jnp.where(k == 1, ratio, ratio * ratio))
+    few = jnp.where(k == 0, 1, jnp.where(k == 1, ratio, ratio * ratio))
     return jnp.where(k <= 2, few, jnp.where(positive, general, 0))
 
 

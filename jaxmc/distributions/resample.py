@@ -73,6 +73,11 @@ def resample(
     Returns:
         int32 indices; under `jit`, all −1 if a weight is NaN or every weight is zero.
 
+    Raises:
+        MonteCarloError: If a log weight is NaN or inf, or all are −inf.
+        ValueError: If the weights are not a vector, or are differentiated without
+            `return_log_weights`.
+
     Examples:
         >>> mc.resample(key, jnp.log(jnp.array([0.25, 0.0, 0.75])), n=4).tolist()
         [0, 2, 2, 2]

@@ -2,24 +2,24 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
-from jaxmc.core.types import Shape
+from jaxmc.core.types import PyTree, Shape
 from jaxmc.kernels.barriers import materialize
 from jaxmc.kernels.packing import positions, put, take
 from jaxmc.kernels.sizes import pad_to_vector_width
 from jaxmc.points.stream import Stream
 
-Attempt = Callable[[Array, Array, Any], Array]
+Attempt = Callable[[Array, Array, PyTree], Array]
 """From two signed tails and the parameters to a draw ≥ 0, or to −1 for a rejection."""
 
 
 def until_accepted(
-    stream: Stream, attempt: Attempt, parameters: Any, shape: Shape, dtype: Any
+    stream: Stream, attempt: Attempt, parameters: PyTree, shape: Shape, dtype: DTypeLike
 ) -> Array:
     """An accepted draw for each element of `shape`, to which the parameters broadcast.
 
@@ -29,7 +29,7 @@ def until_accepted(
     chunk = min(size, max(64, pad_to_vector_width(size // 64)))
     parameters = materialize(lambda: parameters)
 
-    def try_all(stream: Stream, parameters: Any, shape: Shape) -> Array:
+    def try_all(stream: Stream, parameters: PyTree, shape: Shape) -> Array:
         first, second = (stream.fold(i).signed_tails(shape, dtype) for i in (0, 1))
         return materialize(lambda: attempt(first, second, parameters))
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from types import MethodType
-from typing import Any, TypeVar, cast
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ from jaxmc.core.layout import shapes_of
 from jaxmc.core.node import select
 from jaxmc.core.status import MonteCarloError, Status, first_fault, flag
 from jaxmc.core.transforms import is_traced
-from jaxmc.core.types import DistributionLike, PyTree, TargetLike
+from jaxmc.core.types import DistributionLike, PyTree, T, TargetLike
 from jaxmc.distributions.adapter import SAMPLERS, as_distribution, defines, is_built_in, is_custom
 from jaxmc.distributions.batched import Batched
 from jaxmc.distributions.box import Box
@@ -27,8 +27,6 @@ from jaxmc.kernels.compiled import compiled
 from jaxmc.points.stream import Stream
 from jaxmc.tracing.program import Program
 
-T = TypeVar("T")
-
 _MISSED_ATOM = (
     "The target, {}, has an atom, whose mass no weight of a draw from another distribution can "
     "show. Draw from the target itself, by expectation, or from a proposal with the same atoms."
@@ -42,15 +40,15 @@ _UNWEIGHTED_ATOM = (
 class LogDensity(Density):
     """A user's log density, up to a constant. It cannot be drawn from."""
 
-    def __init__(self, name: str, fn: Callable[[PyTree], Array], point: Any) -> None:
+    def __init__(self, name: str, fn: Callable[[PyTree], Array], point: PyTree) -> None:
         self.program = scalar_program(name, fn, point)
 
-    def _log_density(self, points: Any) -> Array:
+    def _log_density(self, points: PyTree) -> Array:
         values = jax.vmap(self.program)(points)
         return values if jnp.issubdtype(values.dtype, jnp.floating) else values.astype(float)
 
 
-def scalar_program(name: str, fn: Callable[[PyTree], Array], point: Any) -> Program:
+def scalar_program(name: str, fn: Callable[[PyTree], Array], point: PyTree) -> Program:
     """The trace of a function that must give one real number."""
     program = Program(name, fn, point)
     output = program.output
@@ -66,7 +64,7 @@ def scalar_program(name: str, fn: Callable[[PyTree], Array], point: Any) -> Prog
 
 
 def as_target(
-    target: TargetLike, point: Any, name: str = "target", source: Batched | None = None
+    target: TargetLike, point: PyTree, name: str = "target", source: Batched | None = None
 ) -> Density:
     """A target for points like `point`, which are drawn from `source` if that is known."""
     if getattr(target, "__func__", None) is Batched.log_prob:
@@ -122,7 +120,7 @@ class _Checked(Density):
     def _survey(self, stream: Stream, n: int, point: PyTree) -> tuple[PyTree, Array] | None:
         return self.target._survey(stream, n, point)
 
-    def _log_density(self, points: Any) -> Array:
+    def _log_density(self, points: PyTree) -> Array:
         return self.target._log_density(points)
 
 
@@ -155,7 +153,7 @@ def _misses_an_atom(target: Univariate, source: Univariate | None) -> Array:
     return jnp.any((target._atom_at(x)[0] > 0) & jnp.logical_not(reached))
 
 
-def away_from_zero(parameters: T, points: Any, alive: Array) -> tuple[T, Any]:
+def away_from_zero(parameters: T, points: PyTree, alive: Array) -> tuple[T, PyTree]:
     """Parameters and points with which the points that are not `alive` add nothing to a derivative.
 
     Masking a NaN output is not enough, since its derivative is 0 · NaN. So those points are swapped
@@ -178,7 +176,7 @@ def require_fit(name: str, target: DistributionLike, point: PyTree) -> None:
         )
 
 
-def _misfit(target: TargetLike, point: Any) -> Any:
+def _misfit(target: TargetLike, point: PyTree) -> PyTree:
     """The shape of the target's points, if they are known not to fit the draws; else None."""
     fixed: int | None  # How many axes must match exactly; None for all of them.
     if declared := declared_shapes(target):

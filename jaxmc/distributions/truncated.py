@@ -1,5 +1,6 @@
 """Restricting a distribution to an interval."""
 
+import operator
 from typing import Any, Self
 
 import jax
@@ -13,7 +14,7 @@ from jaxmc.core.host import finer_than
 from jaxmc.core.marks import kinked, smooth
 from jaxmc.core.status import MonteCarloError, first_fault
 from jaxmc.core.transforms import is_traced, standard_promotion
-from jaxmc.core.types import DistributionLike, Mask, Shape
+from jaxmc.core.types import DistributionLike, Mask, PyTree
 from jaxmc.distributions.adapter import as_distribution
 from jaxmc.distributions.batched import Batched, formula
 from jaxmc.distributions.inversion import by_search
@@ -26,10 +27,13 @@ from jaxmc.distributions.window import MOST_ERROR, Window, window_of
 from jaxmc.kernels.barriers import compute_if_any, materialize
 from jaxmc.kernels.compiled import compiled
 from jaxmc.points.signed import to_unit
-from jaxmc.points.stream import Stream
 from jaxmc.special.elementary import log
 
 _TABULATED_FROM = 1e-5  # The relative error in the mass between the bounds.
+
+
+def _of_parent(name: str) -> Any:
+    return property(operator.attrgetter(f"dist.{name}"))
 
 
 class Truncated(Leaping):
@@ -39,6 +43,14 @@ class Truncated(Leaping):
     interval may lie where F rounds to 0 or 1. Derivatives reach the bounds and the parameters.
     Between the modes of a mixture, each component's mass is found by itself. Where the CDF of a
     table or of another library's distribution is too coarse, the density is tabulated afresh.
+
+    Args:
+        dist: A one-dimensional distribution with a CDF; or a scalar one with a density.
+        low: The lower bound.
+        high: The upper bound.
+
+    Raises:
+        MonteCarloError: Unless the mass between the bounds is known to 0.1%.
 
     Examples:
         >>> draws = mc.Truncated(mc.Normal(0.0, 1.0), 38, 39).sample(key, (10**5,))
@@ -53,10 +65,15 @@ class Truncated(Leaping):
         "a valid dist, and low < high with enough of its mass between them for its CDF to resolve. "
         "For a thinner slice, use float64, or from_log_density with these bounds"
     )
-    dist: Any  # A Univariate, with more members if it sums its masses.
+    dist: DistributionLike  # A Univariate, with more members if it sums its masses.
     low: Array
     high: Array
     _known: Window | None = None
+    _discrete = _of_parent("_discrete")
+    _has_density = _of_parent("_has_density")
+    _jumps_inside = _of_parent("_jumps_inside")
+    _may_have_atoms = _of_parent("_may_have_atoms")
+    _tail_noise = _of_parent("_tail_noise")
 
     def __init__(
         self, dist: DistributionLike, low: ArrayLike = -np.inf, high: ArrayLike = np.inf
@@ -74,40 +91,17 @@ class Truncated(Leaping):
             _require_exact(self, low, high)
 
     @property
-    def _point_shape(self) -> Shape:
-        return np.broadcast_shapes(self.dist._point_shape, self.low.shape, self.high.shape)
+    def _point(self) -> jax.ShapeDtypeStruct:
+        shape = np.broadcast_shapes(self.dist._point_shape, self.low.shape, self.high.shape)
+        return jax.ShapeDtypeStruct(shape, self.dist._point.dtype)
 
     @property
-    def _point(self) -> Any:
-        return jax.ShapeDtypeStruct(self._point_shape, self.dist._point.dtype)
-
-    @property
-    def _dtype(self) -> Any:
+    def _dtype(self) -> np.dtype:
         return float_dtype(self.low)
-
-    @property
-    def _has_density(self) -> bool:
-        return self.dist._has_density
-
-    @property
-    def _jumps_inside(self) -> bool:
-        return self.dist._jumps_inside
-
-    @property
-    def _discrete(self) -> bool:
-        return self.dist._discrete
-
-    @property
-    def _may_have_atoms(self) -> bool:
-        return self.dist._may_have_atoms
 
     @property
     def _may_leap(self) -> bool:
         return self.dist._may_leap and not self._discrete
-
-    @property
-    def _tail_noise(self) -> float:
-        return self.dist._tail_noise
 
     def valid(self) -> Array:
         window = self._window()
@@ -152,7 +146,7 @@ class Truncated(Leaping):
     def _lifted(self) -> Self | None:
         return (lifted := self.dist._lifted()) and self._replace(dist=lifted)
 
-    def _refusing_leaps(self, draws: Any, n: int) -> Any:
+    def _refusing_leaps(self, draws: PyTree, n: int) -> PyTree:
         return super()._refusing_leaps(self._refusing_jumps(draws), n)
 
     def _refusing_jumps(self, draws: Array) -> Array:
@@ -173,12 +167,6 @@ class Truncated(Leaping):
 
     def _prepared(self) -> Self:
         return self._replace(_known=self._window())
-
-    def _transform(self, signed: Array) -> Array:
-        return Leaping._transform(self._prepared(), signed)
-
-    def _draw(self, stream: Stream, n: int) -> Array:
-        return Leaping._draw(self._prepared(), stream, n)
 
     def _window(self) -> Window:
         if self._known is not None:
@@ -283,7 +271,7 @@ def _is_coarse(dist: Truncated) -> Array:
     return coarse
 
 
-def _require_exact(dist: Truncated, low: Any, high: Any) -> None:
+def _require_exact(dist: Truncated, low: ArrayLike, high: ArrayLike) -> None:
     """Raise if the cast of a bound on large counts moves it past more than a little mass."""
     for given, cast, whole in ((low, dist.low, np.ceil), (high, dist.high, np.floor)):
         if (exact := finer_than(dist._dtype, "low and high", given)) is None:

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from jaxmc.core.arguments import as_floats, common_shape
 from jaxmc.core.derivatives import poison
 from jaxmc.core.host import finer_than
 from jaxmc.core.marks import kinked, smooth
-from jaxmc.core.types import Mask, Shape
+from jaxmc.core.types import Mask, PyTree
 from jaxmc.distributions.batched import Batched, evaluate
 from jaxmc.distributions.inversion import by_search
 from jaxmc.distributions.line import as_integer, inner_point
@@ -205,13 +205,10 @@ class Univariate(Batched):
         return self
 
     @property
-    def _point_shape(self) -> Shape:
-        return np.broadcast_shapes(*(getattr(self, name).shape for name in self._parameters))
-
-    @property
     def _point(self) -> jax.ShapeDtypeStruct:
-        dtype = jnp.int32 if self.discrete else getattr(self, self._parameters[0]).dtype
-        return jax.ShapeDtypeStruct(self._point_shape, dtype)
+        given = [getattr(self, name) for name in self._parameters]
+        shape = np.broadcast_shapes(*(parameter.shape for parameter in given))
+        return jax.ShapeDtypeStruct(shape, jnp.int32 if self.discrete else given[0].dtype)
 
     @property
     def _is_parametric(self) -> bool:
@@ -342,7 +339,7 @@ class Univariate(Batched):
         result = jnp.where(below | above, outside, self._log_tail(inner, upper))
         return jnp.where(jnp.isnan(x), jnp.nan, result)
 
-    def _apply(self, method: str, *args: Any) -> Any:
+    def _apply(self, method: str, *args: Array) -> PyTree:
         """Tails and quantiles that iterate hold dozens of arrays, so they go in batches."""
         iterates = self._is_parametric and not (self._closed_form or self._point_shape)
         if (
@@ -353,7 +350,7 @@ class Univariate(Batched):
             return super()._apply(method, *args)
         flat = args[0].ravel()
 
-        def part(_: Any, start: Any, size: int) -> Array:
+        def part(_: ArrayLike, start: ArrayLike, size: int) -> Array:
             return getattr(self, method)(lax.dynamic_slice_in_dim(flat, start, size))
 
         return in_batches(len(flat), _ITERATING, part).reshape(args[0].shape)
@@ -407,11 +404,18 @@ class Univariate(Batched):
     def _uniform_dim(self) -> int | None:
         return None if self._discrete else super()._uniform_dim
 
-    def _transform(self, signed: Array) -> Any:
-        return self._quantile(signed.reshape(len(signed), *self._point_shape))
+    def _transform(self, tails: Array) -> Array:
+        dist = self._prepared()
+        return dist._quantile(dist._held(tails.reshape(len(tails), *self._point_shape)))
 
-    def _draw(self, stream: Stream, n: int) -> Any:
-        return self._quantile(stream.signed_tails((n, *self._point_shape), self._dtype))
+    def _held(self, tail: Array) -> Array:
+        """The signed tails, with whatever derivative keeps each draw in its mode."""
+        return tail
+
+    def _draw(self, stream: Stream, n: int) -> Array:
+        return Univariate._transform(
+            self, stream.signed_tails((n, *self._point_shape), self._dtype)
+        )
 
 
 def _exp_to_the_last_place(log_tail: Array) -> Array:

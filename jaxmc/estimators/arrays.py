@@ -1,7 +1,5 @@
 """Estimators on draws that the user already has, along axis 0."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,6 +11,7 @@ from jaxmc.core.estimate import Estimate, rounding
 from jaxmc.core.layout import spec_of
 from jaxmc.core.marks import smooth
 from jaxmc.core.status import Status, report, union
+from jaxmc.core.types import PyTree
 from jaxmc.estimators.culprit import describe_faulty_rows
 from jaxmc.estimators.given import estimate_in_order
 from jaxmc.estimators.plan import is_wide
@@ -26,12 +25,23 @@ from jaxmc.statistics.statistic import Outputs, Terms
 from jaxmc.statistics.weights import as_log_weights, by_column
 
 
-def mean(values: Any, *, covariance: bool | None = None) -> Estimate:
+def mean(values: PyTree, *, covariance: bool | None = None) -> Estimate:
     """The mean of independent draws, with standard error s/√n.
 
     `values` is an array, a list of scalars, or a pytree of arrays. A list of arrays is a pytree, so
     stack draws that come as one. If 64 or more draws show serial correlation, as a Markov chain's
     do, the error is widened by batch means and flagged.
+
+    Args:
+        values: Two or more draws along axis 0, as an array or a pytree of arrays.
+        covariance: Whether to keep `cov`. By default it is kept up to 32 outputs.
+
+    Returns:
+        An `Estimate` shaped like one draw.
+
+    Raises:
+        MonteCarloError: If a value is NaN or infinite.
+        ValueError: If there are fewer than two draws, or the leaves differ in length.
 
     Examples:
         >>> print(mc.mean([1, 2, 3, 4, 5]))
@@ -47,11 +57,23 @@ def mean(values: Any, *, covariance: bool | None = None) -> Estimate:
 
 
 def weighted_mean(
-    values: Any, log_weights: ArrayLike, *, covariance: bool | None = None
+    values: PyTree, log_weights: ArrayLike, *, covariance: bool | None = None
 ) -> Estimate:
     """μ = Σ w f/Σ w, with variance Σ w²(f − μ)²/(Σw)².
 
     The log weights may be off by a constant. Where one is −inf its value is ignored, even if NaN.
+
+    Args:
+        values: Two or more draws along axis 0, as an array or a pytree of arrays.
+        log_weights: A vector, with one for each draw.
+        covariance: Whether to keep `cov`. By default it is kept up to 32 outputs.
+
+    Returns:
+        An `Estimate` shaped like one draw.
+
+    Raises:
+        MonteCarloError: If a weight or a weighted value is not finite, or every weight is zero.
+        ValueError: If there are fewer than two draws, or the lengths differ.
 
     Examples:
         >>> estimate = mc.weighted_mean([1.0, 3.0, jnp.nan], jnp.log(jnp.array([3.0, 1.0, 0.0])))
@@ -70,6 +92,16 @@ def weighted_mean(
 def log_mean_exp(log_weights: ArrayLike) -> Estimate:
     """log(Σw/n) without overflow, with variance Var w/(n E[w]²).
 
+    Args:
+        log_weights: Two or more along axis 0. Further axes hold separate sets.
+
+    Returns:
+        An `Estimate`, stacked over the further axes.
+
+    Raises:
+        MonteCarloError: If a log weight is NaN or inf, or all are −inf.
+        ValueError: If there are fewer than two.
+
     Examples:
         >>> round(float(mc.log_mean_exp(1000 + jnp.log(jnp.array([1.0, 3.0]))).value), 2)
         1000.69
@@ -81,7 +113,7 @@ def log_mean_exp(log_weights: ArrayLike) -> Estimate:
     return _checked(_log_mean_exp(logs, shift), (), logs)
 
 
-def _as_values(values: Any) -> Any:
+def _as_values(values: PyTree) -> PyTree:
     if isinstance(values, tuple) and all(map(jnp.isscalar, values)):
         values = list(values)
     values = as_tree("values", values)
@@ -91,13 +123,13 @@ def _as_values(values: Any) -> Any:
     return jax.tree.map(_narrowed, values)
 
 
-def _narrowed(leaf: Any) -> Any:
+def _narrowed(leaf: Array | np.ndarray) -> Array | np.ndarray:
     """Integers on the host that would wrap around on a 32-bit device become floats."""
     wide = isinstance(leaf, np.ndarray) and leaf.dtype.kind in "iu" and leaf.dtype.itemsize == 8
-    return leaf.astype(float) if wide and abs(leaf).max(initial=0) >= 2**31 else leaf
+    return leaf.astype(float) if wide and np.abs(leaf).max(initial=0) >= 2**31 else leaf
 
 
-def _checked(estimate: Estimate, values: Any, logs: Array | None) -> Estimate:
+def _checked(estimate: Estimate, values: PyTree, logs: Array | None) -> Estimate:
     def detail() -> str:
         if not union(estimate.status) & Status.NONFINITE_TERM:
             return ""
@@ -110,7 +142,7 @@ def _checked(estimate: Estimate, values: Any, logs: Array | None) -> Estimate:
 @smooth
 @compiled("covariance")
 def _mean(
-    values: Any, logs: Array | None, shift: Array | None, covariance: bool | None
+    values: PyTree, logs: Array | None, shift: Array | None, covariance: bool | None
 ) -> Estimate:
     leaves = jax.tree.leaves(values)
     dtype, kind = float_dtype(*leaves, logs), Mean if logs is None else Ratio

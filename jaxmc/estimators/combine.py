@@ -1,7 +1,6 @@
 """Pooling independent runs."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -32,6 +31,13 @@ def combine(estimates: Iterable[Estimate] | Estimate) -> Estimate:
     Args:
         estimates: A list of estimates, or one that `vmap` has stacked along axis 0.
 
+    Returns:
+        One `Estimate`, whose `n` is the sum of theirs.
+
+    Raises:
+        MonteCarloError: If a run has no valid result.
+        ValueError: If the runs differ in kind or in shape.
+
     Examples:
         >>> runs = [mc.integrate(k, jnp.exp, 0, 1, n=10**5) for k in jax.random.split(key, 3)]
         >>> mc.combine(runs).n
@@ -60,7 +66,7 @@ def combine_stacked(runs: Estimate) -> Estimate:
     return pooled._replace(_count=Count(len(sizes) * runs._count.fixed, *varying))
 
 
-def _alike(runs: list[Any]) -> list[Estimate]:
+def _alike(runs: list[Estimate]) -> list[Estimate]:
     if not runs or not all(isinstance(run, Estimate) and not run.status.ndim for run in runs):
         raise TypeError("estimates must be a list of one or more single Estimates.")
     if len({(run._kind, str(shapes_of(run.value))) for run in runs}) > 1:

@@ -1,6 +1,6 @@
 """Control variates, with slopes fitted on draws of their own so that they add no bias."""
 
-from typing import Any, cast
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ from jaxmc.core.derivatives import safe_denominator
 from jaxmc.core.estimate import rounding
 from jaxmc.core.layout import shapes_of
 from jaxmc.core.status import Status, flag, has_result
+from jaxmc.core.types import PyTree
 from jaxmc.estimators.plan import Plan
 from jaxmc.estimators.problem import Problem, integrand_program
 from jaxmc.kernels.sums import matmul
@@ -21,7 +22,7 @@ from jaxmc.statistics.summary import Summary
 from jaxmc.tracing.program import Program
 
 
-def as_control(control: Any, point: Any) -> tuple[Program | None, Any]:
+def as_control(control: object, point: PyTree) -> tuple[Program | None, PyTree]:
     """The control function, traced, and its known mean."""
     if control is None:
         return None, None

@@ -1,7 +1,6 @@
 """Finding the draws behind a NaN, for the error message."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxmc.core.printing import parameter_text
+from jaxmc.core.types import PyTree
 from jaxmc.estimators.plan import Plan
 from jaxmc.estimators.problem import Problem
 from jaxmc.estimators.sampled import Sampled
@@ -20,7 +20,7 @@ _OVERFLOW = "Here each term is finite, but the result is too large for its dtype
 
 
 def describe_culprit(
-    problem: Problem, stream: Stream, plan: Plan, locate: Callable[[Any], Any]
+    problem: Problem, stream: Stream, plan: Plan, locate: Callable[[PyTree], PyTree]
 ) -> str:
     """How many draws were NaN or infinite, and the first as `locate` shows it."""
     batches, count, point, in_weight = _search(lax.stop_gradient(problem), stream, plan)
@@ -34,10 +34,10 @@ def describe_culprit(
     )
 
 
-def describe_faulty_rows(values: Any, logs: Array | None) -> str:
+def describe_faulty_rows(values: PyTree, logs: Array | None) -> str:
     """The same for draws along axis 0."""
 
-    def in_each_row(condition: np.ndarray) -> Any:
+    def in_each_row(condition: np.ndarray) -> np.ndarray | np.bool_:
         return condition.reshape(len(condition), -1).any(axis=1)
 
     faulty = np.any([in_each_row(~np.isfinite(x)) for x in jax.tree.leaves(values)], axis=0)
@@ -58,10 +58,10 @@ class _Text(str):
 
 
 @compiled("plan")
-def _search(problem: Problem, stream: Stream, plan: Plan) -> tuple[Array, Array, Any, Array]:
+def _search(problem: Problem, stream: Stream, plan: Plan) -> tuple[Array, Array, PyTree, Array]:
     problem, layout = problem.arranged_for(plan.points), plan.layout
 
-    def examine(state: tuple[Array, Array, Any, Array]) -> tuple[Array, Array, Any, Array]:
+    def examine(state: tuple[Array, Array, PyTree, Array]) -> tuple[Array, Array, PyTree, Array]:
         index, count, *first = state
         points = Sampled(problem, stream).points(problem.source, index, plan)
         faulty = ~jnp.isfinite(problem.values(points)).all(axis=0)
@@ -78,7 +78,7 @@ def _search(problem: Problem, stream: Stream, plan: Plan) -> tuple[Array, Array,
         first = jax.tree.map(lambda a, b: jnp.where(count > 0, a, b).astype(a.dtype), first, own)
         return index + 1, count + faulty.sum(dtype=jnp.int32), first[0], first[1]
 
-    def unfinished(state: tuple[Array, Array, Any, Array]) -> Array:
+    def unfinished(state: tuple[Array, Array, PyTree, Array]) -> Array:
         index, count = state[:2]
         return (index < layout.batches) & ((count == 0) | (index < _COUNTED // layout.size))
 

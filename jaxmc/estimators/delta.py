@@ -1,12 +1,13 @@
 """The delta method: the error of a function of estimates."""
 
 from collections.abc import Callable
-from typing import Any, cast
+from typing import cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxmc.core.arguments import as_floats, as_real, as_tree, elements, float_dtype
 from jaxmc.core.derivatives import safe_denominator, safe_sqrt
@@ -14,6 +15,7 @@ from jaxmc.core.estimate import Count, Estimate, keeps_covariance, rounding, spl
 from jaxmc.core.host import rounded_away
 from jaxmc.core.layout import flatten, spec_of, unflatten
 from jaxmc.core.status import Status, first_fault, flag, has_result, report
+from jaxmc.core.types import PyTree
 from jaxmc.estimators.problem import integrand_program
 from jaxmc.kernels.barriers import compute_if_any
 from jaxmc.kernels.compiled import compiled
@@ -29,7 +31,11 @@ _TOLERATED = 0.5  # The share of the change there that the expansion may miss.
 
 
 def delta(
-    g: Callable[[Any], Any], estimate: Any, cov: Any = None, *, covariance: bool | None = None
+    g: Callable[[PyTree], PyTree],
+    estimate: Estimate | PyTree,
+    cov: ArrayLike | None = None,
+    *,
+    covariance: bool | None = None,
 ) -> Estimate:
     """g of an estimate, with covariance J Σ Jᵀ, where J is the Jacobian of g by autodiff.
 
@@ -42,6 +48,13 @@ def delta(
         estimate: An `Estimate`; or a value (an array or a pytree), together with `cov`.
         cov: The covariance of the flattened value: a matrix, or variances for independent inputs.
         covariance: Whether to keep the result's `cov`. By default it is kept up to 32 outputs.
+
+    Returns:
+        An `Estimate` shaped like the output of g.
+
+    Raises:
+        MonteCarloError: If `cov` is no covariance, or g is not finite at the value.
+        ValueError: If the estimate is a batch of runs, or has no covariance.
 
     Examples:
         >>> print(mc.delta(lambda x: x[0] / x[1], [6.0, 2.0], cov=[[0.04, 0.0], [0.0, 0.01]]))
@@ -72,7 +85,7 @@ def delta(
 _COV_RULE = "In delta, cov must be symmetric and positive semidefinite, and g smooth at the value."
 
 
-def _measurement(value: Any, cov: Any) -> Estimate:
+def _measurement(value: PyTree, cov: ArrayLike | None) -> Estimate:
     if cov is None:
         raise TypeError("delta needs an Estimate, or a value together with its cov.")
     value = as_tree("value", value)
@@ -97,7 +110,7 @@ def _measurement(value: Any, cov: Any) -> Estimate:
 
 
 @compiled()
-def _from_covariance(value: Any, lost: Any, cov: Array, unit: Array) -> Estimate:
+def _from_covariance(value: PyTree, lost: PyTree, cov: Array, unit: Array) -> Estimate:
     """From a covariance in the given `unit`s, and what the cast of the value `lost`."""
     flat = flatten(value)
     cov = cov if cov.ndim == 2 else jnp.diag(jnp.broadcast_to(cov, flat.shape))
@@ -121,14 +134,12 @@ def _from_covariance(value: Any, lost: Any, cov: Array, unit: Array) -> Estimate
         error,
         jnp.zeros(flat.shape, bool),
         status=flag(~valid, Status.INVALID_PARAMETER),
-        df=unknown,
-        ess=unknown,
+        **dict.fromkeys(("df", "ess", "_hits"), unknown),
         pareto_k=jnp.full_like(unknown, -1),
         _correlation=correlation,
         _count=Count(0),
         _kind="mean",
         _log_weight=jnp.zeros_like(unknown),
-        _hits=unknown,
         _origin=jnp.zeros(2, jnp.uint32),
     )
 
@@ -136,7 +147,7 @@ def _from_covariance(value: Any, lost: Any, cov: Array, unit: Array) -> Estimate
 @compiled("covariance")
 def _delta(g: Program, estimate: Estimate, covariance: bool) -> Estimate:
     mean, error = flatten(estimate.value), flatten(estimate._error)
-    correlation: Any = estimate._correlation
+    correlation = cast(Array, estimate._correlation)
 
     def of_flat(x: Array) -> Array:
         return flatten(g(unflatten(x, estimate.value))).astype(mean.dtype)
@@ -254,7 +265,7 @@ def _curvature(at: Callable[[Array], Array], left: Array, right: Array) -> Array
     return unit * safe_sqrt(0.5 * ((bends / safe_denominator(unit)) ** 2).sum(axis=0))
 
 
-def _signs(shape: tuple[int, ...], dtype: Any) -> Array:
+def _signs(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
     return jnp.sign(Stream(jax.random.key(0)).signed_tails(shape, dtype))
 
 

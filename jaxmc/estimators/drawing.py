@@ -1,14 +1,14 @@
 """The estimators that draw their own points."""
 
 from collections.abc import Callable
-from typing import Any, Unpack
+from typing import Unpack
 
 from jax import Array
 from jax.typing import ArrayLike
 
 from jaxmc.core.arguments import as_key
 from jaxmc.core.estimate import Estimate
-from jaxmc.core.types import PyTree
+from jaxmc.core.types import DistributionLike, PyTree, TargetLike
 from jaxmc.distributions.adapter import as_distribution
 from jaxmc.distributions.batched import Batched
 from jaxmc.distributions.box import Box
@@ -26,7 +26,7 @@ Integrand = Callable[[PyTree], PyTree]
 
 
 def expectation(
-    key: Array, f: Integrand, dist: Any, *, n: int, **options: Unpack[Options]
+    key: Array, f: Integrand, dist: DistributionLike, *, n: int, **options: Unpack[Options]
 ) -> Estimate:
     """E f(X) for X from `dist`, as the mean of f over n draws, with variance Var f/n.
 
@@ -52,6 +52,17 @@ def expectation(
         mesh (jax.sharding.Mesh): Devices that share the batches. The estimate stays the same.
         progress (bool): Show a tqdm bar with the running estimate.
 
+    Returns:
+        An `Estimate` shaped like the output of f. A `MonteCarloWarning` comes with one whose error
+        bar is in doubt.
+
+    Raises:
+        MonteCarloError: If a parameter is invalid, or f is NaN or infinite at a draw. As
+            everywhere, under `jit` or `vmap` the value is NaN instead, and `status` says why.
+        ValueError: If an argument is out of range, or a derivative is asked for that would be
+            wrong.
+        TypeError: If an argument is of the wrong kind, or an option is unknown.
+
     Examples:
         >>> estimate = mc.expectation(key, lambda x: x**2, mc.Normal(0.0, 2.0), n=10**6)
         >>> low, high = estimate.interval(0.999)
@@ -72,15 +83,32 @@ def integrate(
     high: ArrayLike,
     *,
     n: int,
-    proposal: Any = None,
+    proposal: DistributionLike | None = None,
     **options: Unpack[Options],
 ) -> Estimate:
     """∫ f over a box: its volume times the mean of f, or with a proposal q the mean of f/q.
 
     The variance with a proposal is (∫f²/q − I²)/n, which is least for q ∝ |f|. Scalar bounds give f
     a scalar, and array bounds an array. With a proposal the bounds may be infinite; it must be
-    positive wherever f is not zero in the box, and its draws outside count as zero. The options are
-    those of `expectation`.
+    positive wherever f is not zero in the box, and its draws outside count as zero.
+
+    Args:
+        key: A PRNG key.
+        f: A function of one point, which returns an array or a pytree of arrays.
+        low: The lower corner: a scalar or an array.
+        high: The upper corner.
+        n: How many draws to spend; with a tolerance, the most.
+        proposal: A continuous distribution to draw from, in place of the uniform one.
+        **options: `method`, `rtol`, `atol`, `gradient`, `control`, `covariance`, `batch_size`,
+            `mesh` and `progress`, as for `expectation`.
+
+    Returns:
+        An `Estimate` shaped like the output of f.
+
+    Raises:
+        MonteCarloError: If low > high, f is not finite at a draw, or the proposal misses part of
+            the box.
+        ValueError: If a bound is infinite with no proposal, or as for `expectation`.
 
     Examples:
         >>> estimate = mc.integrate(key, lambda x: jnp.exp(-x**2), 0, 1, n=10**6, method="sobol")
@@ -104,14 +132,36 @@ def integrate(
 
 
 def importance(
-    key: Array, f: Integrand, target: Any, proposal: Any, *, n: int, **options: Unpack[Options]
+    key: Array,
+    f: Integrand,
+    target: TargetLike,
+    proposal: DistributionLike,
+    *,
+    n: int,
+    **options: Unpack[Options],
 ) -> Estimate:
     """∫ f p, as the mean of w f over draws from the proposal q, with weights w = p/q.
 
     This is the expectation of f only if the target p is normalised; otherwise use
-    `self_normalized`. The variance is (∫f²p²/q − I²)/n, which is least for q ∝ |f| p. The target is
-    a distribution, or a function that gives the log density of one point. The options are those of
-    `expectation`.
+    `self_normalized`. The variance is (∫f²p²/q − I²)/n, which is least for q ∝ |f| p.
+
+    Args:
+        key: A PRNG key.
+        f: A function of one point, which returns an array or a pytree of arrays.
+        target: A distribution, or a function that gives the log density of one point.
+        proposal: The distribution q, which must be positive wherever the target is.
+        n: How many draws to spend; with a tolerance, the most.
+        **options: `method`, `rtol`, `atol`, `gradient`, `control`, `covariance`, `batch_size`,
+            `mesh` and `progress`, as for `expectation`.
+
+    Returns:
+        An `Estimate` shaped like the output of f.
+
+    Raises:
+        MonteCarloError: If a term is not finite, every weight is zero, or the proposal misses part
+            of a known target.
+        ValueError: If the target's points differ in shape from the proposal's, or as for
+            `expectation`.
 
     Examples:
         >>> tail = mc.importance(key, lambda x: x > 10, mc.Normal(0, 1), mc.Normal(10, 1), n=10**6)
@@ -126,13 +176,36 @@ def importance(
 
 
 def self_normalized(
-    key: Array, f: Integrand, target: Any, proposal: Any, *, n: int, **options: Unpack[Options]
+    key: Array,
+    f: Integrand,
+    target: TargetLike,
+    proposal: DistributionLike,
+    *,
+    n: int,
+    **options: Unpack[Options],
 ) -> Estimate:
     """E f under a target known up to a constant: μ = Σ w f/Σ w.
 
     The variance Σ w²(f − μ)²/(Σw)² is the delta method's for a ratio of two means. The bias is of
-    order 1/n. The proposal must be positive wherever the target is. The options are those of
-    `expectation`.
+    order 1/n.
+
+    Args:
+        key: A PRNG key.
+        f: A function of one point, which returns an array or a pytree of arrays.
+        target: A distribution, or a function that gives the log density of one point.
+        proposal: The distribution q, which must be positive wherever the target is.
+        n: How many draws to spend; with a tolerance, the most.
+        **options: `method`, `rtol`, `atol`, `gradient`, `control`, `covariance`, `batch_size`,
+            `mesh` and `progress`, as for `expectation`.
+
+    Returns:
+        An `Estimate` shaped like the output of f.
+
+    Raises:
+        MonteCarloError: If a term is not finite, every weight is zero, or the proposal misses part
+            of a known target.
+        ValueError: If the target's points differ in shape from the proposal's, or as for
+            `expectation`.
 
     Examples:
         >>> log_posterior = lambda x: -((x - 1) ** 2)
@@ -148,12 +221,33 @@ def self_normalized(
 
 
 def log_evidence(
-    key: Array, target: Any, proposal: Any, *, n: int, **options: Unpack[Options]
+    key: Array,
+    target: TargetLike,
+    proposal: DistributionLike,
+    *,
+    n: int,
+    **options: Unpack[Options],
 ) -> Estimate:
     """log ∫ p, as the log of the mean weight, with variance Var w/(n E[w]²).
 
-    It is low on average by half that variance. The options are those of `expectation`, but for
-    `control`.
+    It is low on average by half that variance.
+
+    Args:
+        key: A PRNG key.
+        target: A distribution, or a function that gives the log density of one point.
+        proposal: The distribution q, which must be positive wherever the target is.
+        n: How many draws to spend; with a tolerance, the most.
+        **options: `method`, `rtol`, `atol`, `gradient`, `covariance`, `batch_size`, `mesh` and
+            `progress`, as for `expectation`.
+
+    Returns:
+        A scalar `Estimate`.
+
+    Raises:
+        MonteCarloError: If a weight is not finite, every weight is zero, or the proposal misses
+            part of a known target.
+        ValueError: If the target's points differ in shape from the proposal's, or as for
+            `expectation`.
 
     Examples:
         >>> estimate = mc.log_evidence(key, lambda x: -x**2 / 2, mc.StudentT(5), n=10**6)

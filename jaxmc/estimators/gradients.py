@@ -1,13 +1,14 @@
 """Choosing between the pathwise derivative and the score function, or refusing both."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jaxmc.core.derivatives import moving_leaves, poison, refuse
+from jaxmc.core.layout import batch_of, with_leaves
+from jaxmc.core.types import PyTree
 from jaxmc.distributions.batched import Batched
 from jaxmc.estimators.problem import Problem
 from jaxmc.tracing.hazards import DRAW, REPEATED_KNOT, Break
@@ -36,16 +37,16 @@ def choose(problem: Problem, tangents: Problem, gradient: str) -> tuple[Problem,
     The problem comes back guarded against a second derivative that would be wrong.
     """
     source, moving = problem.source, moving_leaves(tangents)
-    structure = jax.tree.structure(problem)
-    own = jax.tree.leaves(
-        jax.tree.unflatten(structure, range(len(jax.tree.leaves(problem)))).source
+    numbers = range(len(jax.tree.leaves(problem)))
+    own, batch = (
+        jax.tree.leaves(with_leaves(problem, enumerate(numbers)).source),
+        batch_of(source._point),
     )
-    batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct((1, *x.shape), x.dtype), source._point)
     flags = jax.tree.leaves(source._needs_score_gradient(asserted=gradient == "pathwise"))
     jumps: list[Break] = []
     kinks: list[Break] = []
     if gradient == "pathwise":
-        along_paths = {leaf for leaf, flag in zip(own, flags, strict=True) if flag is not True}
+        along_paths = {leaf for leaf, flag in zip(own, flags, strict=True) if not flag}
         _refuse_steps(problem, batch, moving - set(own), bool(along_paths & moving))
     else:
         jumps, kinks, *_ = analyse(_summand, problem, batch, _support(source))
@@ -53,7 +54,7 @@ def choose(problem: Problem, tangents: Problem, gradient: str) -> tuple[Problem,
     crossed = next((jump for jump in jumps if DRAW in jump.moved_by), None)
     if gradient == "score" or crossed:
         flags = [True] * len(own)
-    scored = {leaf for leaf, flag in zip(own, flags, strict=True) if flag is True}
+    scored = {leaf for leaf, flag in zip(own, flags, strict=True) if flag}
     if scored & moving:
         bends = _require_score(problem, batch, scored & moving, gradient, crossed)
         for kink in _distinct(bends):
@@ -65,12 +66,14 @@ def choose(problem: Problem, tangents: Problem, gradient: str) -> tuple[Problem,
         if movers & moving:
             problem = _guarded(problem, kink, movers, _KINK_REMEDY)
     # The anchor stays even if its leaves are still, since an outer derivative may move them.
-    if not source._has_density or all(flag is False for flag in flags):
+    if not source._has_density or not any(flags):
         return problem, lambda source: None
 
     def detach(source: Batched) -> Batched:
-        leaves, structure = jax.tree.flatten(source)
-        return jax.tree.unflatten(structure, map(_detached, leaves, flags))
+        leaves = jax.tree.leaves(source)
+        return with_leaves(
+            source, ((i, lax.stop_gradient(leaves[i])) for i, f in enumerate(flags) if f)
+        )
 
     return problem, detach
 
@@ -89,7 +92,9 @@ def refuse_moving_jumps(jumps: list[Break], moving: frozenset[int]) -> None:
             )
 
 
-def _refuse_steps(problem: Problem, batch: Any, moving: frozenset[int], draws_move: bool) -> None:
+def _refuse_steps(
+    problem: Problem, batch: PyTree, moving: frozenset[int], draws_move: bool
+) -> None:
     """Refuse a pathwise derivative that is zero only because the integrand is a step function."""
     has_floats = any(jnp.issubdtype(x.dtype, jnp.floating) for x in jax.tree.leaves(batch))
     if problem.integrand is None or not has_floats:
@@ -119,22 +124,20 @@ def _distinct(kinks: list[Break]) -> list[Break]:
 
 def _guarded(problem: Problem, kink: Break, movers: frozenset[int], remedy: str) -> Problem:
     """The problem, which refuses the derivative in these leaves that would miss the kink."""
-    leaves, structure = jax.tree.flatten(problem)
     verdicts = [p.knots_increase for p in programs_in(problem) if p.knots_increase is not None]
     if kink.unless == REPEATED_KNOT and verdicts:  # Traced knots are known too late to raise.
-        valid = jnp.all(jnp.stack(verdicts))
-        leaves = [poison(x, valid) if i in movers else x for i, x in enumerate(leaves)]
-        problem = jax.tree.unflatten(structure, leaves)
+        valid, leaves = jnp.all(jnp.stack(verdicts)), jax.tree.leaves(problem)
+        problem = with_leaves(problem, ((i, poison(leaves[i], valid)) for i in movers))
     which = "A second derivative" if kink.order == 1 else f"A derivative of order {kink.order + 1}"
     message = (
         f"{which} would miss the kink of {kink.operation}, which moves with a differentiated "
         "value. If the derivatives below that one are continuous there, wrap that part of the "
         f"function in mc.continuous(..., derivatives={kink.order}). {remedy}"
     )
-    return refuse(problem, [leaves[leaf] for leaf in movers], message, kink.order - 1)
+    return refuse(problem, [jax.tree.leaves(problem)[i] for i in movers], message, kink.order - 1)
 
 
-def _summand(problem: Problem, points: Any) -> Any:
+def _summand(problem: Problem, points: PyTree) -> PyTree:
     """Everything that is evaluated at a draw and could jump as the draw moves."""
     if problem.target is None:
         return problem.values(points)
@@ -142,14 +145,8 @@ def _summand(problem: Problem, points: Any) -> Any:
     return problem.values(points), problem.target._log_density(points), inner
 
 
-def _detached(leaf: jax.Array, flag: Any) -> jax.Array:
-    if isinstance(flag, bool):
-        return lax.stop_gradient(leaf) if flag else leaf
-    return jnp.where(flag, lax.stop_gradient(leaf), leaf)
-
-
 def _require_score(
-    problem: Problem, batch: Any, scored: set[int], gradient: str, crossed: Break | None
+    problem: Problem, batch: PyTree, scored: set[int], gradient: str, crossed: Break | None
 ) -> list[Break]:
     """Raise unless the score function can serve these leaves. Returns the kinks that they move."""
     name = problem.source._name
@@ -179,3 +176,9 @@ def _require_score(
                 "distribution whose support is fixed." + other
             )
     return [kink for kink in density.kinks if kink.moved_by & scored]
+
+
+def edge_movers(dist: Batched) -> frozenset[int]:
+    """The numbers of the leaves that may move its support, or a jump in its density."""
+    jumps = analyse(lambda dist, x: dist._log_density(x), dist, batch_of(dist._point)).jumps
+    return frozenset().union(*(jump.moved_by for jump in jumps)) - {DRAW}

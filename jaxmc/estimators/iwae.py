@@ -1,6 +1,6 @@
 """The importance-weighted bound, as a training objective."""
 
-from typing import Any, cast
+from typing import cast
 
 import jax.numpy as jnp
 from jax import Array
@@ -9,6 +9,7 @@ from jaxmc.core.arguments import as_count, as_key, one_of
 from jaxmc.core.derivatives import poison
 from jaxmc.core.status import first_fault, report
 from jaxmc.core.tangents import watch_derivative
+from jaxmc.core.types import DistributionLike, TargetLike
 from jaxmc.distributions.density import Density
 from jaxmc.distributions.target import as_target_and_proposal
 from jaxmc.estimators import loop
@@ -24,13 +25,30 @@ from jaxmc.statistics.statistic import Run
 from jaxmc.statistics.weights import weight_status
 
 
-def iwae_bound(key: Array, target: Any, proposal: Any, *, n: int, gradient: str = "auto") -> Array:
+def iwae_bound(
+    key: Array, target: TargetLike, proposal: DistributionLike, *, n: int, gradient: str = "auto"
+) -> Array:
     """log(Σw/n) over n draws: on average a lower bound on log ∫ p, which n = 1 makes the ELBO.
 
     Its gradient is unbiased for the gradient of that average, in the proposal's parameters too.
     Where draws have no path, the score function serves, with a leave-one-out baseline. Unlike
     `log_evidence` it gives no error bar and does not warn of heavy tails, which are usual early in
     training.
+
+    Args:
+        key: A PRNG key.
+        target: A distribution, or a function that gives the log density of one point.
+        proposal: The distribution q, which must be positive wherever the target is.
+        n: The number of draws.
+        gradient: "auto", "pathwise" or "score", as for `expectation`.
+
+    Returns:
+        The bound, as a scalar array.
+
+    Raises:
+        MonteCarloError: If a parameter is invalid, a weight is not finite, or every weight is zero.
+        ValueError: If an argument is out of range, or a derivative is asked for that would be
+            wrong.
 
     Examples:
         >>> def bound(mean):

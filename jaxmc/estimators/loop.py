@@ -6,7 +6,7 @@ pass over the same terms, which only adds, so that reverse mode has nothing to r
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -45,7 +45,7 @@ class Batches(Node):
 class SecondPass(NamedTuple):
     batches: Batches  # Guarded against any higher derivative that would be wrong.
     length: int  # In batches.
-    terms: Callable[[Any, Array, PyTree], Terms]  # From those, an index and the run's state.
+    terms: Callable[[PyTree, Array, PyTree], Terms]  # From those, an index and the run's state.
 
 
 def run(

@@ -1,7 +1,7 @@
 """What an estimator averages: the values and the weights of its points."""
 
 from collections.abc import Callable
-from typing import Any, Self, cast
+from typing import Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ from jax import Array
 
 from jaxmc.core.arguments import elements, float_dtype
 from jaxmc.core.node import Node
+from jaxmc.core.types import PyTree
 from jaxmc.distributions.batched import Batched
 from jaxmc.distributions.density import Density
 from jaxmc.kernels.barriers import materialize
@@ -22,7 +23,7 @@ from jaxmc.tracing.jumps import analyse
 from jaxmc.tracing.program import Program, programs_in
 
 
-def integrand_program(name: str, f: Callable[..., Any], point: Any) -> Program:
+def integrand_program(name: str, f: Callable[..., PyTree], point: PyTree) -> Program:
     program = Program(name, f, point)
     leaves = jax.tree.leaves(program.output)
     if not elements(leaves):
@@ -36,7 +37,7 @@ def integrand_program(name: str, f: Callable[..., Any], point: Any) -> Program:
     return program
 
 
-def describe(integrand: Program | None, point: Any) -> Outputs:
+def describe(integrand: Program | None, point: PyTree) -> Outputs:
     if integrand is None:
         return Outputs.of(jax.ShapeDtypeStruct((), float))
     found = analyse(Program.__call__, integrand, point).evident()
@@ -67,7 +68,7 @@ class Problem(Node):
         self.slopes: Array | None = None
 
     @property
-    def dtype(self) -> Any:
+    def dtype(self) -> np.dtype:
         outputs = jax.tree.leaves(self.integrand.output) if self.integrand else []
         return float_dtype(jax.ShapeDtypeStruct((), self.source._dtype), *outputs)
 
@@ -82,7 +83,7 @@ class Problem(Node):
     def arranged_for(self, points: PointSet) -> Self:
         return self._replace(source=self.source._aligned()) if points.favours_first_axes else self
 
-    def values(self, points: Any, wide: bool = False) -> Array:
+    def values(self, points: PyTree, wide: bool = False) -> Array:
         if self.integrand is None:
             return jnp.ones((1, len(jax.tree.leaves(points)[0])), self.dtype)
         values = to_table(jax.vmap(self.integrand)(points), self.dtype, wide)
@@ -94,10 +95,10 @@ class Problem(Node):
         residuals = materialize(lambda: values - matmul(slopes, controls))
         return jnp.concatenate([residuals, controls])
 
-    def controls(self, points: Any) -> Array:
+    def controls(self, points: PyTree) -> Array:
         return to_rows(jax.vmap(cast(Program, self.control))(points), self.dtype)
 
-    def log_weights(self, points: Any) -> Array | None:
+    def log_weights(self, points: PyTree) -> Array | None:
         if self.target is None:
             return None
         return log_weights_at(self.target, self.source, points).astype(self.dtype)

@@ -31,10 +31,12 @@ class _Display:
             return False
         return signal.SIGINT in self.signals.recv(4096, socket.MSG_PEEK)
 
-    def update(self, counts: Any, done: Any, finished: Any, value: Any, error: Any) -> np.int32:
+    def update(
+        self, counts: tuple[int, int], spent: Array, finished: Array, value: Array, error: Array
+    ) -> np.int32:
         from tqdm.auto import tqdm
 
-        draws, batches, done, now = counts[0], counts[1], int(done), time.monotonic()
+        draws, batches, done, now = counts[0], counts[1], int(spent), time.monotonic()
         if done == 1 or self.bar is None:
             self.bar, self.last = tqdm(total=draws, unit="draw", unit_scale=True), (0, now - 1)
         self.bar.set_postfix_str(" ± ".join(rounded(float(value), float(error))), refresh=False)
@@ -55,7 +57,7 @@ def show(
 ) -> Array:
     """Update the bar. Returns the batch at which to update it next, or 0 after Ctrl-C."""
 
-    def update(*args: Any) -> np.int32:
+    def update(*args: Array) -> np.int32:
         return _display.update((draws, batches), *args)
 
     result = jax.ShapeDtypeStruct((), jnp.int32)

@@ -1,13 +1,13 @@
 """Finding known target mass that a proposal cannot reach."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 
 from jaxmc.core.arguments import elements
 from jaxmc.core.layout import shapes_of
+from jaxmc.core.types import PyTree, Scalar
 from jaxmc.distributions.batched import Batched
 from jaxmc.distributions.density import Density
 from jaxmc.distributions.line import strictly_between
@@ -25,8 +25,8 @@ def unreached(
     proposal: Batched,
     stream: Stream,
     n: int,
-    size: Callable[[Any], Array] | None = None,
-) -> Any:
+    size: Callable[[PyTree], Array] | None = None,
+) -> Scalar:
     """A rough ∫ size · p over where the proposal is zero; without `size`, the mass there.
 
     The mass of a bare function is not known, so for one this is 0.
@@ -37,7 +37,9 @@ def unreached(
     return jnp.max(jnp.stack(found), axis=0) if found else 0.0
 
 
-def _probes(target: Density, proposal: Batched, stream: Stream, n: int) -> list[tuple[Any, Array]]:
+def _probes(
+    target: Density, proposal: Batched, stream: Stream, n: int
+) -> list[tuple[PyTree, Array]]:
     """Sets of points, with the log of the target mass that each stands for."""
     probes, point = [], proposal._point
     count = max(16, min(max(256, n // 64), 2**14, batch_elements() // elements(point)))
@@ -57,7 +59,7 @@ def _probes(target: Density, proposal: Batched, stream: Stream, n: int) -> list[
 
 
 def _weigh(
-    proposal: Batched, points: Any, log_mass: Array, size: Callable[[Any], Array] | None
+    proposal: Batched, points: PyTree, log_mass: Array, size: Callable[[PyTree], Array] | None
 ) -> Array:
     mass = jnp.where(proposal._log_density(points) == -jnp.inf, jnp.exp(log_mass), 0)
     mass = jnp.nan_to_num(mass)
@@ -72,9 +74,9 @@ def misweighted(
     target: Density,
     proposal: Batched,
     stream: Stream,
-    size: Callable[[Any], Array] | None = None,
-    log_total: Any = 0,
-) -> Any:
+    size: Callable[[PyTree], Array] | None = None,
+    log_total: Scalar = 0,
+) -> Scalar:
     """The error in ∫ size · p, over exp(log_total), from draws too near a pole for the dtype.
 
     They are all weighted at the nearest float, r from the edge. If p and q go as the powers α − 1
@@ -104,8 +106,8 @@ def _piled_up(
     target: Density,
     proposal: Batched,
     stream: Stream,
-    size: Callable[[Any], Array] | None,
-    log_total: Any,
+    size: Callable[[PyTree], Array] | None,
+    log_total: Scalar,
 ) -> Array:
     """The same for arrays, roughly: the part on draws whose weight changes at an edge."""
     count = max(16, min(1024, batch_elements() // proposal._width))

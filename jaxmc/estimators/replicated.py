@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +14,7 @@ from jaxmc.core.layout import flatten, spec_of, unflatten
 from jaxmc.core.status import MonteCarloError, Status, first_fault, flag, has_result, report
 from jaxmc.core.tangents import NAN_DERIVATIVE
 from jaxmc.core.transforms import is_traced
+from jaxmc.core.types import PyTree
 from jaxmc.estimators.combine import combine_stacked
 from jaxmc.kernels.batching import lanes_at_once
 from jaxmc.kernels.compiled import compiled
@@ -24,8 +24,8 @@ from jaxmc.tracing.program import Program
 
 
 def value_and_grad(
-    fn: Callable[[Array, Any], Estimate], *, replicates: int = 16
-) -> Callable[[Array, Any], tuple[Estimate, Estimate]]:
+    fn: Callable[[Array, PyTree], Estimate], *, replicates: int = 16
+) -> Callable[[Array, PyTree], tuple[Estimate, Estimate]]:
     """Like `jax.value_and_grad`, with an error bar on the gradient too.
 
     `fn(key, params)` runs once for each of R keys. The values are pooled as by `combine`. The
@@ -39,6 +39,11 @@ def value_and_grad(
     Returns:
         A function of `(key, params)` that gives the two estimates. The gradient is shaped like
         `params`; for a value that is not a scalar it is the Jacobian.
+
+    Raises:
+        TypeError: If `fn` is not a function that returns an `Estimate`.
+        MonteCarloError: From the function returned, if a run has no valid result or a NaN
+            derivative.
 
     Examples:
         >>> def tail(key, mean):
@@ -57,13 +62,13 @@ def value_and_grad(
             f"fn must be a function of a key and the parameters, not {type(fn).__name__}."
         )
 
-    def value_of(params: Any, key: Array) -> tuple[Any, Estimate]:
+    def value_of(params: PyTree, key: Array) -> tuple[PyTree, Estimate]:
         estimate = fn(key, params)
         if not isinstance(estimate, Estimate):
             raise TypeError(f"fn must return an Estimate, not {type(estimate).__name__}.")
         return estimate.value, estimate
 
-    def run(key: Array, params: Any) -> tuple[Estimate, Estimate]:
+    def run(key: Array, params: PyTree) -> tuple[Estimate, Estimate]:
         key, params = as_key(key), as_tree("params", params)
         params = jax.tree.map(lambda leaf: jnp.asarray(leaf, float_dtype(leaf)), params)
         program = Program("fn", jax.jacrev(value_of, has_aux=True), *spec_of((params, key)))
@@ -78,7 +83,7 @@ def value_and_grad(
 
 @compiled("replicates")
 def _replicate(
-    program: Program, key: Array, params: Any, replicates: int
+    program: Program, key: Array, params: PyTree, replicates: int
 ) -> tuple[Estimate, Estimate]:
     keys, together = jax.random.split(key, replicates), lanes_at_once(replicates, program.widest())
     gradients, runs = lax.map(lambda key: program(params, key), keys, batch_size=together)
@@ -110,7 +115,7 @@ def _replicate(
     return value, gradient
 
 
-def _never_moved(program: Program, sizes: Any, params: Any) -> Array:
+def _never_moved(program: Program, sizes: PyTree, params: PyTree) -> Array:
     """For each element, whether its parameter's slopes depend on the draws, but all were zero."""
     leaves, count = jax.tree.leaves(sizes), len(jax.tree.leaves(params))
     # A Jacobian has a leaf for each parameter within each leaf of the value.
@@ -119,7 +124,7 @@ def _never_moved(program: Program, sizes: Any, params: Any) -> Array:
     return flatten([jnp.full(x.shape, drawn[k] & level[k % count]) for k, x in enumerate(leaves)])
 
 
-def _carried_by_few(rows: Array, error: Array, like: Any) -> Array:
+def _carried_by_few(rows: Array, error: Array, like: PyTree) -> Array:
     """Whether, for a slope that matters, most replicates lie too close together for its error."""
     count, size = rows.shape
     most = max(count // 2 + 1, count - FEWEST_HITS)

@@ -1,14 +1,15 @@
 """Finding where floats are too coarse for the draws."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
 from jaxmc.core.derivatives import safe_denominator
 from jaxmc.core.layout import shapes_of
+from jaxmc.core.types import Mask, PyTree, Scalar
 from jaxmc.distributions.batched import Batched
 from jaxmc.distributions.line import strictly_between
 from jaxmc.distributions.univariate import Univariate
@@ -20,7 +21,7 @@ _FEWEST_FLOATS = 8  # Between the quartiles. Fewer would add over 0.2% to a norm
 _PROBES = 4096
 
 
-def too_few_floats(source: Batched) -> Any:
+def too_few_floats(source: Batched) -> Mask:
     """Whether every coordinate is so narrow beside its location that it takes only a few values."""
     if not (isinstance(source, Univariate) and source._closed_form):
         return False
@@ -29,7 +30,7 @@ def too_few_floats(source: Batched) -> Any:
     return jnp.all(high - low < _FEWEST_FLOATS * jnp.finfo(low).eps / 2 * abs(low))
 
 
-def edge_bias(source: Batched, stream: Stream, f: Callable[[Any], Array]) -> Any:
+def edge_bias(source: Batched, stream: Stream, f: Callable[[PyTree], Array]) -> Scalar:
     """For each output, the error in E f from draws that stop at the last float before a pole.
 
     That float is r from the edge. If the mass within x of the edge goes as x^β, and f as A + B x^γ
@@ -83,5 +84,5 @@ def _among_draws(source: Batched, stream: Stream) -> tuple[Array, Array, Array]:
     return points, jnp.full(count, 1 / count, x.dtype), beta
 
 
-def _distances(dtype: Any) -> Array:
+def _distances(dtype: DTypeLike) -> Array:
     return jnp.array([1, _STEP, _STEP**2], dtype)

@@ -2,16 +2,15 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-T = TypeVar("T")
+from jaxmc.core.types import Mask, Scalar, T
 
 
-def compute_if_any(needed: Any, fn: Callable[[], T]) -> T:
+def compute_if_any(needed: Mask, fn: Callable[[], T]) -> T:
     """`fn()` if `needed`, under `vmap` in any lane; else zeros of its shape without the work."""
     return fn() if needed is True else _or_zeros(_in_any_lane(needed), fn)
 
@@ -46,7 +45,7 @@ def _in_any_lane(condition: jax.Array) -> jax.Array:
 _in_any_lane.def_vmap(lambda _, __, conditions: (_in_any_lane(conditions.any()), False))
 
 
-def divide(top: Any, bottom: Array) -> Array:
+def divide(top: Scalar, bottom: Array) -> Array:
     """top / bottom. Older XLA ends a CPU loop at a quotient that is used twice, but not at this."""
     info = jnp.finfo(bottom.dtype)
     return lax.reduce_precision(top / bottom, info.nexp, info.nmant)

@@ -3,19 +3,17 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxmc.core.derivatives import tangent_of, with_jvp
+from jaxmc.core.layout import with_leaves
 from jaxmc.core.transforms import standard_promotion
-from jaxmc.core.types import Shape
+from jaxmc.core.types import PyTree, Shape, T
 from jaxmc.kernels.barriers import materialize, opaque
 from jaxmc.kernels.sizes import LONG_LOOP, batch_elements, pad_to_vector_width, vector_length
-
-T = TypeVar("T")
 
 
 def lanes_at_once(lanes: int, lane_elements: int) -> int | None:
@@ -34,23 +32,20 @@ def lanes_in_turn(fn: Callable[..., T], lane_elements: int) -> Callable[..., T]:
 
     @mapped.def_vmap
     @standard_promotion
-    def in_turn(lanes: int, batched: Any, *args: Any) -> Any:
-        leaves, structure = jax.tree.flatten(args)
-        flags = jax.tree.leaves(batched)
+    def in_turn(lanes: int, batched: PyTree, *args: PyTree) -> PyTree:
+        numbers = [i for i, flag in enumerate(jax.tree.leaves(batched)) if flag]
+        varying = [jax.tree.leaves(args)[i] for i in numbers]
 
-        def lane(varying: list[jax.Array]) -> T:
-            own = iter(varying)
-            mixed = [next(own) if flag else x for x, flag in zip(leaves, flags, strict=True)]
-            return fn(*jax.tree.unflatten(structure, mixed))
+        def lane(own: list[Array]) -> T:
+            return fn(*with_leaves(args, zip(numbers, own, strict=True)))
 
-        varying = [x for x, flag in zip(leaves, flags, strict=True) if flag]
         out = lax.map(lane, varying, batch_size=lanes_at_once(lanes, lane_elements))
         return out, jax.tree.map(lambda _: True, out)
 
     return mapped
 
 
-def in_batches(n: int, width: int, make: Callable[[Any, Any, int], Any]) -> Any:
+def in_batches(n: int, width: int, make: Callable[[PyTree, PyTree, int], PyTree]) -> PyTree:
     """n rows from `make(batch, start, size)`. The last batch overwrites part of the one before."""
     batches = -(-n // max(1, batch_elements() // width))
     if batches == 1 and n == vector_length(n):
@@ -61,7 +56,7 @@ def in_batches(n: int, width: int, make: Callable[[Any, Any, int], Any]) -> Any:
     batch = jax.jit(lambda index, start: make(index, start, size))
     again = jax.checkpoint(lambda *place: materialize(lambda: batch(*place)), prevent_cse=False)
 
-    def write(rows: Any, index: Array) -> Any:
+    def write(rows: PyTree, index: Array) -> PyTree:
         start = jnp.minimum(index.astype(jnp.uint32) * size, jnp.uint32(n - size))
         update = functools.partial(lax.dynamic_update_slice_in_dim, start_index=start, axis=0)
         return jax.tree.map(update, rows, again(index, start)), None
@@ -71,7 +66,7 @@ def in_batches(n: int, width: int, make: Callable[[Any, Any, int], Any]) -> Any:
     return lax.scan(write, empty, jnp.arange(batches, dtype=jnp.int32))[0]
 
 
-def in_long_rows(fn: Callable[[Any, Shape], T], parameters: Any, shape: Shape) -> T:
+def in_long_rows(fn: Callable[[PyTree, Shape], T], parameters: PyTree, shape: Shape) -> T:
     """`fn(parameters, shape)`: elementwise arrays, whose parameters broadcast against `shape[1:]`.
 
     A row of ten numbers is too long to unroll and too short to vectorise, so several are joined.
@@ -81,7 +76,7 @@ def in_long_rows(fn: Callable[[Any, Shape], T], parameters: Any, shape: Shape) -
     if not (joined and 4 < length < 64 and length % 16 and count * length >= LONG_LOOP):
         return fn(parameters, shape)
 
-    def repeat(parameter: Any) -> Any:
+    def repeat(parameter: Array) -> Array:
         row = jnp.broadcast_to(parameter, shape[1:]).ravel()
         return jnp.tile(row, joined) if jnp.ndim(parameter) else parameter
 
@@ -90,15 +85,15 @@ def in_long_rows(fn: Callable[[Any, Shape], T], parameters: Any, shape: Shape) -
     return jax.tree.map(lambda array: array.reshape(shape), long)
 
 
-def in_place(fn: Callable[[Any, Array], Array], parameters: Any, x: Array) -> Array:
+def in_place(fn: Callable[[PyTree, Array], Array], parameters: PyTree, x: Array) -> Array:
     """An elementwise `fn(parameters, x)` that overwrites x, since fresh memory is slow."""
 
-    def once(parameters: Any, x: Array) -> Array:
+    def once(parameters: PyTree, x: Array) -> Array:
         return jax.lax.fori_loop(
             jnp.int32(0), opaque(jnp.int32(1)), lambda _, x: fn(parameters, x), x
         )
 
-    def rule(_: Array, primals: Any, tangents: Any) -> Array:
+    def rule(_: Array, primals: PyTree, tangents: PyTree) -> Array:
         return tangent_of(lambda both: fn(*both), primals, tangents)
 
     return with_jvp(once, rule)(parameters, x)

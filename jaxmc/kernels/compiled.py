@@ -2,14 +2,14 @@
 
 import functools
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from typing import ParamSpec
 
 import jax
 
 from jaxmc.core.transforms import is_direct, standard_promotion
+from jaxmc.core.types import T
 
 P = ParamSpec("P")
-T = TypeVar("T")
 
 
 def compiled(*static: str) -> Callable[[Callable[P, T]], Callable[P, T]]:

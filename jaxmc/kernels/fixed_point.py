@@ -1,15 +1,16 @@
 """Exact cumulative sums without 64-bit types, for the millions of terms that float32 drops."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
 from jaxmc.kernels.packing import take
 
 
-def high_product(a: Array, b: Any) -> Array:
+def high_product(a: Array, b: ArrayLike) -> Array:
     """The upper word of the product of two uint32 words.
 
     This is `lax.mulhi`, which JAX 0.10 cannot compile in a program for several devices.

@@ -3,13 +3,14 @@
 import functools
 import math
 import os
-from typing import Any
 
 import jax
 import numpy as np
 
+from jaxmc.core.types import PyTree
 
-def require_room(name: str, count: int, point: Any, devices: int = 1) -> None:
+
+def require_room(name: str, count: int, point: PyTree, devices: int = 1) -> None:
     """Refuse to return `count` points if they cannot fit in memory."""
     sizes = (math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(point))
     needed = count * sum(sizes)

@@ -3,10 +3,10 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from jaxmc.kernels.barriers import materialize
 from jaxmc.kernels.packing import take
@@ -19,7 +19,7 @@ def last_index(
     holds: Callable[[Array], Array],
     size: int,
     shape: tuple[int, ...],
-    start: Any = 0,
+    start: Array | int = 0,
     span: int = 0,
 ) -> Array:
     """The last index below `size` at which `holds`, which is true and then false; else 0.
@@ -28,7 +28,7 @@ def last_index(
     """
     steps = ((span or size) - 1).bit_length()
 
-    def halve(step: Any, index: Array) -> Array:
+    def halve(step: ArrayLike, index: Array) -> Array:
         further = jnp.minimum(index + (jnp.int32(1 << steps) >> (step + 1)), size - 1)
         return jnp.where(holds(further), further, index)
 

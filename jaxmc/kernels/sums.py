@@ -12,13 +12,16 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxmc.core.derivatives import is_moving, with_jvp, zero_tangent
+from jaxmc.core.types import Mask, PyTree, Scalar
 from jaxmc.kernels.barriers import materialize
 from jaxmc.kernels.sizes import LONG_LOOP
 
 _FEW = 16  # The longest reduction that the compiler unrolls.
 
 
-def sum_together(summands: Callable[..., Any], arrays: tuple[Any, ...], groups: int = 1) -> Any:
+def sum_together(
+    summands: Callable[..., PyTree], arrays: tuple[Scalar | Mask, ...], groups: int = 1
+) -> PyTree:
     """The sums over the draws, as (outputs, groups), of each of the arrays that `summands` makes.
 
     The arrays broadcast to a table (see `to_table`), and `summands` works element by element.
@@ -40,7 +43,7 @@ def sum_together(summands: Callable[..., Any], arrays: tuple[Any, ...], groups: 
             return x.reshape(groups, -1, rows, x.shape[-1])
         return x.reshape(*x.shape[:-1], *((groups, rows, -1) if x.shape[-1] > 1 else (1, 1, 1)))
 
-    def partial_sums() -> Any:
+    def partial_sums() -> PyTree:
         parts, structure = jax.tree.flatten(summands(*map(fold, arrays)))
         return jax.tree.unflatten(structure, _add_rows(parts) if parts else [])
 
@@ -103,7 +106,7 @@ def _add_rows_together(parts: list[Array]) -> list[Array]:
     return lax.reduce(parts, zeros, lambda a, b: list(map(lax.add, a, b)), (axis,))
 
 
-def _add_rows_apart(sums: list[Array], _: Any, tangents: Any) -> list[Any]:
+def _add_rows_apart(sums: list[Array], _: PyTree, tangents: PyTree) -> list[Array]:
     pairs = zip(sums, tangents[0], strict=True)
     return [_add_rows_of(rows) if is_moving(rows) else zero_tangent(total) for total, rows in pairs]
 
@@ -125,6 +128,7 @@ def along_rows(x: Array) -> Array:
 
 def over_rows(combine: Any, rows: Array) -> Array:
     """Reduce axis 0. A short one is unrolled, since as a reduction it would not vectorise."""
+    # `combine` is a ufunc, for which JAX exports no type that its own functions have.
     return functools.reduce(combine, list(rows)) if len(rows) <= 32 else combine.reduce(rows)
 
 

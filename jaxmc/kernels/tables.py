@@ -6,17 +6,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
 from jaxmc.core.layout import flatten
+from jaxmc.core.types import PyTree
 
 
-def to_rows(batch: Any, dtype: Any) -> Array:
+def to_rows(batch: PyTree, dtype: DTypeLike) -> Array:
     """A batch of pytrees as a matrix with a row for each element and a column for each draw."""
     leaves = [x.reshape(len(x), math.prod(x.shape[1:])).T for x in jax.tree.leaves(batch)]
     return jnp.concatenate([leaf.astype(dtype) for leaf in leaves])
 
 
-def to_table(batch: Any, dtype: Any, wide: bool) -> Array:
+def to_table(batch: PyTree, dtype: DTypeLike, wide: bool) -> Array:
     """A batch with its draws along axis 1: rows, or if `wide`, (1, draws, outputs).
 
     Many outputs fill the vector registers as they come, and are slow to transpose.

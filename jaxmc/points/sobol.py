@@ -25,7 +25,7 @@ INDEX_BITS = 32
 _FEWEST_SCRAMBLES = 8
 
 
-def sobol(key: Array, *, n: int, dim: int, dtype: Any = None) -> Array:
+def sobol(key: Array, *, n: int, dim: int, dtype: DTypeLike | None = None) -> Array:
     """The first `n` points of a scrambled Sobol sequence, strictly inside (0, 1).
 
     Point i is the exclusive or of the direction numbers vₖ over the set bits k of i. A hash then
@@ -40,6 +40,9 @@ def sobol(key: Array, *, n: int, dim: int, dtype: Any = None) -> Array:
 
     Returns:
         An array of shape `(n, dim)`.
+
+    Raises:
+        ValueError: If `dim` or `dtype` is out of range, or the points would not fit in memory.
 
     Examples:
         >>> points = mc.sobol(key, n=8, dim=2)
@@ -60,7 +63,7 @@ def sobol(key: Array, *, n: int, dim: int, dtype: Any = None) -> Array:
 
 
 @compiled("n", "dim", "dtype")
-def _sobol(key: Array, n: int, dim: int, dtype: Any) -> Array:
+def _sobol(key: Array, n: int, dim: int, dtype: DTypeLike) -> Array:
     low_bits = (n - 1).bit_length() // 2
     rows = jnp.arange(-(-n >> low_bits), dtype=jnp.uint32) << low_bits
     columns = jnp.arange(1 << low_bits, dtype=jnp.uint32)
@@ -103,10 +106,10 @@ class Sobol(PointSet):
 def _scrambled(
     stream: Stream,
     scrambles: int,
-    rows: Any,
-    columns: Any,
+    rows: Array,
+    columns: Array | np.ndarray,
     dim: int,
-    dtype: Any,
+    dtype: DTypeLike,
     then: Callable[[Array], Array] = lambda x: x,
 ) -> Array:
     """Under each scramble in turn, the points `row + column`, whose bits do not overlap."""
@@ -131,7 +134,7 @@ def _scrambled(
     return materialize(scramble).reshape(-1, dim)
 
 
-def _digits(indices: Any, dim: int) -> Array:
+def _digits(indices: Array | np.ndarray, dim: int) -> Array:
     """Unscrambled points, with the first binary digit in the lowest bit."""
     set_bits = (indices[:, None, None] >> jnp.arange(INDEX_BITS, dtype=jnp.uint32)[:, None]) & 1
     return jax.lax.reduce_xor(set_bits * _mirrored_directions(dim), axes=(1,))

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.sharding import Mesh
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxmc.core.node import Node
 from jaxmc.core.types import PyTree, Shape
@@ -42,7 +43,7 @@ class Stream(Node):
         """Two words that name the key. Key 0 is common, and zeros mean an unknown one."""
         return jnp.stack(self.key) ^ np.uint32(0x9E3779B9)
 
-    def fold(self, index: Any) -> "Stream":
+    def fold(self, index: ArrayLike) -> "Stream":
         """An independent stream for each `index` from 0 to 2³² − 3."""
         key, path, depth = self.key, self.path, self.depth
         if depth == len(path):
@@ -58,12 +59,12 @@ class Stream(Node):
         """Random unsigned words of 32 or 64 bits."""
         return philox_words(self.key, self.path, math.prod(shape), bits, lambda x: x).reshape(shape)
 
-    def signed_tails(self, shape: Shape, dtype: Any) -> Array:
+    def signed_tails(self, shape: Shape, dtype: DTypeLike) -> Array:
         """Independent signed tails."""
         bits = 8 * jnp.dtype(dtype).itemsize
         return philox_words(self.key, self.path, math.prod(shape), bits, from_words).reshape(shape)
 
-    def uniform(self, shape: Shape, dtype: Any) -> Array:
+    def uniform(self, shape: Shape, dtype: DTypeLike) -> Array:
         return to_unit(self.signed_tails(shape, dtype))
 
     def jax_key(self, like: Any) -> Array:

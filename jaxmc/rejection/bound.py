@@ -1,7 +1,6 @@
 """Searching for the bound M = sup p/q."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +8,7 @@ from jax import Array, lax
 
 from jaxmc.core.arguments import elements
 from jaxmc.core.layout import flatten, unflatten
+from jaxmc.core.types import PyTree
 from jaxmc.distributions.batched import Batched
 from jaxmc.distributions.density import Density
 from jaxmc.points.stream import Stream
@@ -71,7 +71,7 @@ def search(stream: Stream, target: Density, proposal: Batched, room: int) -> tup
     return largest, growing & (heights.max() > -jnp.inf)
 
 
-def _points(rows: Array, proposal: Batched) -> Any:
+def _points(rows: Array, proposal: Batched) -> PyTree:
     """Flat rows as points, with whole numbers where the proposal's are."""
     point = proposal._point
     all_floats = all(jnp.issubdtype(x.dtype, jnp.floating) for x in jax.tree.leaves(point))
@@ -89,7 +89,7 @@ def _climb(
     """A random search with adaptive steps: the highest point, and what the last third added."""
     tries = 8
 
-    def step(state: tuple[Array, Array, Array], number: Array) -> tuple[Any, Array]:
+    def step(state: tuple[Array, Array, Array], number: Array) -> tuple[PyTree, Array]:
         rows, heights, strides = state
         noise = normal.quantile(stream.fold(number).signed_tails((tries, *rows.shape), rows.dtype))
         lengths = strides * 2 ** jnp.linspace(-2, 2, tries, dtype=rows.dtype)[:, None]

@@ -16,11 +16,12 @@ from jaxmc.core.layout import spec_of
 from jaxmc.core.node import Node
 from jaxmc.core.tangents import poison_tangents
 from jaxmc.core.transforms import is_traced
+from jaxmc.core.types import PyTree
 from jaxmc.distributions.batched import Batched
 from jaxmc.distributions.density import Density
 from jaxmc.distributions.target import LogDensity, away_from_zero
 from jaxmc.estimators.given import summary_of
-from jaxmc.estimators.gradients import refuse_moving_jumps
+from jaxmc.estimators.gradients import edge_movers, refuse_moving_jumps
 from jaxmc.estimators.plan import GRADIENTS
 from jaxmc.estimators.problem import describe, integrand_program
 from jaxmc.kernels.barriers import materialize
@@ -54,16 +55,14 @@ class Draws(Node):
     accepted: Array
     status: Array
     _log_m: Array
-    _samples: Any
+    _samples: PyTree
     _rate: Array
     _largest: Array  # The largest log p/q seen.
     _target: Density
-    _others: tuple[
-        Batched, Array | None
-    ]  # The proposal and any given bound, for their derivatives to be refused.
+    _others: tuple[Batched, Array | None]  # The proposal and any given bound, to be refused.
 
     @property
-    def samples(self) -> Any:
+    def samples(self) -> PyTree:
         """The draws along axis 0: NaN, or −1 for integers, if there is no valid result."""
         return refuse(self._samples, (self._target, self._others), _NO_PATH.format("samples"))
 
@@ -84,12 +83,27 @@ class Draws(Node):
         return self.status == 0
 
     def mean(
-        self, f: Callable[[Any], Any], *, gradient: str = "auto", covariance: bool | None = None
+        self,
+        f: Callable[[PyTree], PyTree],
+        *,
+        gradient: str = "auto",
+        covariance: bool | None = None,
     ) -> Estimate:
         """E f under the target, from the accepted draws.
 
-        Its derivative in the target's parameters is Cov(f, ∂ log p). As in the other estimators,
-        `gradient="pathwise"` asserts that f and the target are continuous in the parameters.
+        Its derivative in the target's parameters is Cov(f, ∂ log p).
+
+        Args:
+            f: A function of one point, which returns an array or a pytree of arrays.
+            gradient: "pathwise" asserts that f and the target are continuous in the parameters.
+            covariance: Whether to keep `cov`. By default it is kept up to 32 outputs.
+
+        Returns:
+            An `Estimate` shaped like the output of f.
+
+        Raises:
+            MonteCarloError: If no draw was accepted, or f is not finite at one.
+            ValueError: If a derivative is asked for that would be wrong.
         """
         if self.status.ndim:
             raise ValueError("These Draws hold a batch of runs: call mean inside jax.vmap.")
@@ -100,7 +114,15 @@ class Draws(Node):
         return estimate
 
     def check(self) -> "Draws":
-        """Raise `MonteCarloError` if any flag is set, in any `vmap` lane; else return self."""
+        """Insist that no flag is set.
+
+        Returns:
+            The same object.
+
+        Raises:
+            MonteCarloError: If any flag is set, in any `vmap` lane.
+            TypeError: If the status is traced.
+        """
         faults.check(self.status, self._detail)
         return self
 
@@ -147,15 +169,16 @@ def _mean(draws: Draws, f: Program, asserted: bool, covariance: bool | None) -> 
     count = accepted.sum(dtype=jnp.int32)
 
     def value(
-        parts: tuple[Program, Density], samples: Any, accepted: Array, _: Batched
+        parts: tuple[Program, Density], samples: PyTree, accepted: Array, _: Batched
     ) -> tuple[Array, Array]:
         values = materialize(lambda: to_rows(jax.vmap(parts[0])(samples), dtype))
         return values, jnp.ones(len(accepted), dtype)
 
-    def rule(_: Any, primals: Any, tangents: Any) -> Any:
+    def rule(_: Any, primals: PyTree, tangents: PyTree) -> PyTree:
         parts, samples, accepted, proposal = primals
-        if isinstance(parts[1], LogDensity):
-            _refuse_moving_support(proposal, moving_leaves(tangents[3]), spec_of(samples))
+        bare = isinstance(parts[1], LogDensity) and not proposal._covers_space
+        if bare and (moved := moving_leaves(tangents[3])) and moved & edge_movers(proposal):
+            raise ValueError(_MOVING_SUPPORT)
         if not asserted:
             jumps = analyse(_evaluate, parts, spec_of(samples)).jumps
             refuse_moving_jumps(jumps, moving_leaves(tangents[0]))
@@ -188,12 +211,5 @@ def _mean(draws: Draws, f: Program, asserted: bool, covariance: bool | None) -> 
     return summary.estimate(outputs, Mean.pooling, Count(0, (1, count)))
 
 
-def _refuse_moving_support(proposal: Batched, moving: frozenset[int], samples: Any) -> None:
-    if moving and not proposal._covers_space:
-        edges = analyse(lambda dist, x: dist._log_density(x), proposal, samples).jumps
-        if any(edge.moved_by & moving for edge in edges):
-            raise ValueError(_MOVING_SUPPORT)
-
-
-def _evaluate(parts: tuple[Program, Density], samples: Any) -> tuple[Any, Array]:
+def _evaluate(parts: tuple[Program, Density], samples: PyTree) -> tuple[PyTree, Array]:
     return jax.vmap(parts[0])(samples), parts[1]._log_density(samples)

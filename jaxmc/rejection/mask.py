@@ -1,7 +1,7 @@
 """One fixed batch of proposals, each tested against the bound and against a uniform."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 from jaxmc.core.arguments import as_count, as_key, as_mesh, as_scalar
 from jaxmc.core.derivatives import poison
 from jaxmc.core.status import Status, first_fault, flag, report
+from jaxmc.core.types import DistributionLike, PyTree, TargetLike
 from jaxmc.distributions.batched import Batched
 from jaxmc.distributions.density import Density
 from jaxmc.distributions.sampling import draw
@@ -33,7 +34,13 @@ _REACH = 50  # A log ratio further below the bound is never accepted.
 
 
 def rejection_mask(
-    key: Array, target: Any, proposal: Any, *, n: int, log_m: ArrayLike, mesh: Mesh | None = None
+    key: Array,
+    target: TargetLike,
+    proposal: DistributionLike,
+    *,
+    n: int,
+    log_m: ArrayLike,
+    mesh: Mesh | None = None,
 ) -> Draws:
     """n proposals in one pass, with a mask of those for which U < p/(M q).
 
@@ -47,6 +54,14 @@ def rejection_mask(
         n: The number of proposals.
         log_m: log M.
         mesh: Devices that each make and keep an equal share of the rows.
+
+    Returns:
+        `Draws` with all n proposals, and the mask as `accepted`.
+
+    Raises:
+        MonteCarloError: If a proposal has p > M q or a NaN density, or q misses part of a known
+            target.
+        ValueError: If the draws would not fit in memory, or the mesh does not divide n.
 
     Examples:
         >>> semicircle = lambda x: 0.5 * jnp.log1p(-x**2)
@@ -66,13 +81,13 @@ def rejection_mask(
 
 
 class Trial(NamedTuple):
-    points: Any
+    points: PyTree
     accepted: Array
     largest: Array  # The largest log p/q beyond doubt from rounding; inf if any is NaN.
 
 
 def sure_log_ratio(
-    target: Density, proposal: Batched, points: Any, most_doubt: float = _MOST_DOUBT
+    target: Density, proposal: Batched, points: PyTree, most_doubt: float = _MOST_DOUBT
 ) -> tuple[Array, Array]:
     """log p/q, and the same less what rounding could have added, up to `most_doubt`."""
     below = proposal._log_density(points)
@@ -111,7 +126,7 @@ def verdict(
 
 
 def as_draws(
-    found: Trial, rate: Array, log_m: Array, status: Array, target: Density, others: Any
+    found: Trial, rate: Array, log_m: Array, status: Array, target: Density, others: PyTree
 ) -> Draws:
     valid = status == 0
     return Draws._unchecked(

@@ -1,6 +1,6 @@
 """Exactly n draws by rejection: fixed batches, packed as they are accepted."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 
 from jaxmc.core.arguments import as_count, as_key, as_mesh, as_scalar
 from jaxmc.core.status import Status, first_fault, flag, report
+from jaxmc.core.types import DistributionLike, PyTree, TargetLike
 from jaxmc.distributions.batched import Batched
 from jaxmc.distributions.density import Density
 from jaxmc.distributions.target import as_target_and_proposal
@@ -31,8 +32,8 @@ _MOST_RESTARTS = 30
 
 def rejection_sample(
     key: Array,
-    target: Any,
-    proposal: Any,
+    target: TargetLike,
+    proposal: DistributionLike,
     *,
     n: int,
     log_m: ArrayLike | None = None,
@@ -52,6 +53,14 @@ def rejection_sample(
             still exceed it, the bound is raised and the draws start again, on every device.
         max_proposals: The budget, after which there is no valid result: by default 10⁹ + 100 n.
         mesh: Devices that each make and keep an equal share of the draws, and of the budget.
+
+    Returns:
+        `Draws` with n accepted `samples`.
+
+    Raises:
+        MonteCarloError: If `log_m` is exceeded, no bound exists, a density is NaN, or the budget
+            runs out.
+        ValueError: If the draws would not fit in memory, or the mesh does not divide n.
 
     Examples:
         >>> quartic = lambda x: -x**2 / 2 - x**4 / 2
@@ -80,7 +89,7 @@ def rejection_sample(
 
 
 class _State(NamedTuple):
-    kept: Any
+    kept: PyTree
     filled: Array
     batches: Array
     tried: Array  # Batches since the last restart.
@@ -107,7 +116,7 @@ def _sample(
     sizes: _Sizes,
     mesh: Mesh | None,
 ) -> Draws:
-    def fill(stream: Stream, target: Density, proposal: Batched, log_m: Array | None) -> Any:
+    def fill(stream: Stream, target: Density, proposal: Batched, log_m: Array | None) -> PyTree:
         kept, *rest = _fill(stream, target, proposal, log_m, sizes, mesh)
         return kept, jnp.ones(sizes.n, bool), *rest
 
@@ -126,7 +135,7 @@ def _fill(
     given: Array | None,
     sizes: _Sizes,
     mesh: Mesh | None,
-) -> tuple[Any, Array, Array, Array, Array]:
+) -> tuple[PyTree, Array, Array, Array, Array]:
     (n, size, most_batches, room), dtype, zero = sizes, proposal._dtype, jnp.int32(0)
 
     def on_any_device(x: Array) -> Array:
@@ -153,7 +162,7 @@ def _fill(
             stream.fold(0).fold(state.batches), target, proposal, state.log_m, size
         )
 
-        def pack() -> tuple[Any, Array]:
+        def pack() -> tuple[PyTree, Array]:
             index, count = positions(accepted)
             return jax.tree.map(lambda leaf: take(leaf, index), points), count
 

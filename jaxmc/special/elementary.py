@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from jaxmc.core.derivatives import with_jvp
 from jaxmc.core.marks import smooth
+from jaxmc.core.types import T
 from jaxmc.kernels.barriers import divide
 
 LOG_TWO_PI = math.log(2 * math.pi)
@@ -17,7 +18,7 @@ SERIES_REACH = 0.29
 """The series below hold to rounding for arguments up to this size."""
 
 
-def by_precision(x: Any, single: Any, double: Any) -> Any:
+def by_precision(x: Array, single: T, double: T) -> T:
     """One of two settings, by the float width of `x`."""
     return double if x.dtype == jnp.float64 else single
 

@@ -6,12 +6,13 @@ least of the maxima of some groups of blocks.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
 from jaxmc.core.derivatives import safe_denominator
+from jaxmc.core.types import Scalar
 from jaxmc.kernels.barriers import materialize
 from jaxmc.kernels.sums import sum_together
 from jaxmc.special.elementary import log
@@ -40,7 +41,7 @@ def hits_of(spread: Array, peak: Array) -> Array:
     return jnp.where(peak > 0, spread / safe_denominator(peak), 0) ** 2
 
 
-def hides_rounding(log_density: Array, n: Any) -> Array:
+def hides_rounding(log_density: Array, n: Scalar) -> Array:
     """Whether the rounding of log densities of this size would show in n draws.
 
     Steps of height δ make the mode a plateau √δ wide, and so move moments by δ^1.5 or so.

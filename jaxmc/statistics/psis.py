@@ -22,8 +22,15 @@ def psis(log_weights: ArrayLike) -> tuple[Array, Array]:
     shape k̂ says how far to trust the result: above min(1 − 1/log₁₀ n, 0.7), not at all. With fewer
     than 5 weights above the cutoff nothing is smoothed and k̂ is inf.
 
+    Args:
+        log_weights: Log weights along axis 0, up to a constant. Further axes hold separate sets.
+
     Returns:
         The smoothed log weights, normalised to sum to 1, and k̂.
+
+    Raises:
+        MonteCarloError: If a log weight is NaN or inf, or all are −inf.
+        ValueError: If there are fewer than two.
 
     Examples:
         >>> heavy = -0.6 * jnp.log(mc.Uniform(0, 1).sample(key, (10**6,)))

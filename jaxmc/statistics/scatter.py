@@ -1,15 +1,16 @@
 """Whether estimates scatter more than their errors allow."""
 
 import math
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 
+from jaxmc.core.types import Scalar
+
 _NORMAL_DEVIATE = 3.7  # Passed by chance once in 10,000.
 
 
-def exceeds_chance(ratio: Array, df: Any, error_df: Any, tests: int) -> Array:
+def exceeds_chance(ratio: Array, df: Scalar, error_df: Scalar, tests: int) -> Array:
     """Whether a ratio of variances is too large for F(df, error_df), among this many such tests.
 
     The cube root of F is a ratio of nearly normal variables (Paulson, 1942).

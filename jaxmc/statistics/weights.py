@@ -1,7 +1,6 @@
 """Importance weights and their effective sample size."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,16 +13,29 @@ from jaxmc.core.host import as_relative_logs
 from jaxmc.core.layout import spec_of
 from jaxmc.core.marks import transparent
 from jaxmc.core.status import Status, first_fault, flag, has_result, report
+from jaxmc.core.types import DistributionLike, PyTree, TargetLike
 from jaxmc.distributions.density import Density
 from jaxmc.distributions.target import as_target, away_from_zero
 from jaxmc.kernels.barriers import materialize
 from jaxmc.kernels.compiled import compiled
 
 
-def log_weights(target: Any, proposal: Any, samples: Any) -> Array:
+def log_weights(target: TargetLike, proposal: DistributionLike, samples: PyTree) -> Array:
     """log w = log p(x) − log q(x) for each of the `samples`, which run along axis 0.
 
     Derivatives are those at the given samples. Where p is zero the result is −inf.
+
+    Args:
+        target: A distribution, or a function that gives the log density of one point.
+        proposal: The same for q.
+        samples: Points along axis 0, as an array or a pytree of arrays.
+
+    Returns:
+        A vector of log weights.
+
+    Raises:
+        MonteCarloError: If a distribution's parameter is invalid.
+        ValueError: If the samples are not shaped like its points.
 
     Examples:
         >>> mc.log_weights(mc.Exponential(1.0), mc.Uniform(-0.5, 0.5), [-0.25, 0.25]).tolist()
@@ -43,7 +55,7 @@ def log_weights(target: Any, proposal: Any, samples: Any) -> Array:
 
 
 def log_weights_at(
-    target: Density, proposal: Density, points: Any, below: Array | None = None
+    target: Density, proposal: Density, points: PyTree, below: Array | None = None
 ) -> Array:
     """log p/q. `below` is log q, if that is at hand."""
     above = target._log_density(points)
@@ -55,11 +67,11 @@ def log_weights_at(
 
 
 @compiled()
-def _log_weights(target: Density, proposal: Density, samples: Any) -> tuple[Array, Array]:
-    def rule(logs: Array, primals: Any, tangents: Any) -> Array:
+def _log_weights(target: Density, proposal: Density, samples: PyTree) -> tuple[Array, Array]:
+    def rule(logs: Array, primals: PyTree, tangents: PyTree) -> Array:
         alive = logs != -jnp.inf
 
-        def safely(given: Any) -> Array:
+        def safely(given: PyTree) -> Array:
             densities, points = away_from_zero(given[:2], given[2], alive)
             return jnp.where(alive, log_weights_at(densities[0], densities[1], points), -jnp.inf)
 
@@ -74,6 +86,15 @@ def ess(log_weights: ArrayLike) -> Array:
     """The effective sample size (Σw)²/Σw², over axis 0.
 
     A high value does not make an error bar safe: `Estimate.ok` also looks at the terms' tail.
+
+    Args:
+        log_weights: Log weights along axis 0, up to a constant. Further axes hold separate sets.
+
+    Returns:
+        The size of each set, from 1 to n.
+
+    Raises:
+        MonteCarloError: If a log weight is NaN or inf, or all are −inf.
 
     Examples:
         >>> float(mc.ess(jnp.log(jnp.array([1.0, 1.0, 0.0, 0.0]))))
@@ -115,7 +136,7 @@ def as_log_weights(log_weights: ArrayLike, least: int) -> tuple[Array, Array | N
     return logs, shift
 
 
-def by_column(fn: Callable[[Array], Any], logs: Array) -> Any:
+def by_column(fn: Callable[[Array], PyTree], logs: Array) -> PyTree:
     """`fn` of each vector along axis 0, with the other axes in front of its results."""
     for _ in range(logs.ndim - 1):
         fn = jax.vmap(fn, in_axes=1)

@@ -10,35 +10,37 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import ClosedJaxpr, Literal
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
 from jaxmc.core.derivatives import safe_denominator
+from jaxmc.core.types import Scalar
 from jaxmc.kernels.barriers import keep_rounding
-from jaxmc.tracing.bodies import bind
+from jaxmc.tracing.bodies import Atom, bind, type_of
 
 
 def balanced(fn: Callable[[Array], Array]) -> Callable[[Array], Array]:
     return lambda x: _run(jax.make_jaxpr(fn)(x), [x])[0]
 
 
-def _run(closed: ClosedJaxpr, args: list[Any]) -> list[Any]:
+def _run(closed: ClosedJaxpr, args: list[Array]) -> list[Array]:
     jaxpr = closed.jaxpr
     known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *args], strict=True))
 
-    def read(atom: Any) -> Any:
-        aval: Any = atom.aval
-        return jnp.asarray(atom.val, aval.dtype) if isinstance(atom, Literal) else known[atom]
+    def read(atom: Atom) -> Any:
+        return (
+            jnp.asarray(atom.val, type_of(atom).dtype) if isinstance(atom, Literal) else known[atom]
+        )
 
     for eqn in jaxpr.eqns:
         known.update(zip(eqn.outvars, _apply(eqn, [*map(read, eqn.invars)]), strict=True))
     return [*map(read, jaxpr.outvars)]
 
 
-def _apply(eqn: Any, inputs: list[Any]) -> list[Any]:
+def _apply(eqn: JaxprEqn, inputs: list[Array]) -> list[Array]:
     name = eqn.primitive.name
     if name == "jit":
         return _run(eqn.params["jaxpr"], inputs)
-    if name in _RULES and jnp.issubdtype(eqn.outvars[0].aval.dtype, jnp.floating):
+    if name in _RULES and jnp.issubdtype(type_of(eqn.outvars[0]).dtype, jnp.floating):
         return [_RULES[name](*inputs, **eqn.params)]
     with eqn.ctx.manager:
         return bind(eqn, *inputs)
@@ -50,20 +52,20 @@ def _inverse_size(x: Array) -> Array:
     return keep_rounding(1 / safe_denominator(jnp.where(size < jnp.inf, size, 1)))
 
 
-def _divide(x: Array, y: Array, **_: Any) -> Array:
+def _divide(x: Array, y: Array, **_: object) -> Array:
     scale = _inverse_size(y)
     return (x * scale) / (y * scale)
 
 
-def _power(x: Array, y: Any, **_: Any) -> Array:
+def _power(x: Array, y: Scalar, **_: object) -> Array:
     scale = _inverse_size(x)
     size = lax.stop_gradient(scale**-y)
     # A power out of range gains nothing, and a high one would magnify the scale's rounding.
-    scale = jnp.where((size > 0) & (size < jnp.inf) & (abs(y) < 8), scale, 1)
+    scale = jnp.where((size > 0) & (size < jnp.inf) & (jnp.abs(y) < 8), scale, 1)
     return (x * scale) ** y * scale**-y
 
 
-def _angle(x: Array, y: Array, **_: Any) -> Array:
+def _angle(x: Array, y: Array, **_: object) -> Array:
     scale = _inverse_size(jnp.maximum(abs(x), abs(y)))
     return jnp.arctan2(x * scale, y * scale)
 

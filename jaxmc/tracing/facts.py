@@ -9,6 +9,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from jax.extend.core import JaxprEqn, Var
 
 from jaxmc.tracing.primitives import Kind, kind_of
 
@@ -57,7 +58,7 @@ def join(marks: Iterable[Marks]) -> Marks:
     return frozenset().union(*marks)
 
 
-def unknown(marks: Marks, name: Hashable, var: Any) -> Fact:
+def unknown(marks: Marks, name: Hashable, var: Var) -> Fact:
     """The fact of an array of which only the marks are known."""
     formula = Formula(hash(name), hash(name), _size(var))
     if RANDOM in marks:
@@ -65,13 +66,13 @@ def unknown(marks: Marks, name: Hashable, var: Any) -> Fact:
     return Fact(marks, formula, POSITIVE, proved=False)
 
 
-def renamed(fact: Fact, var: Any) -> Fact:
+def renamed(fact: Fact, var: Var) -> Fact:
     """The same marks and signs, for an array that has no known relation to any other."""
     signs = ANY_SIGN if fact.touches_zero else fact.signs  # Where it does so is no longer known.
     return unknown(fact.marks, var, var)._replace(signs=signs, proved=fact.proved)
 
 
-def one_of(options: Sequence[Fact], var: Any, chooser: Marks = frozenset()) -> Fact:
+def one_of(options: Sequence[Fact], var: Var, chooser: Marks = frozenset()) -> Fact:
     """The fact of an array that is any one of these."""
     fact = unknown(chooser.union(*(x.marks for x in options)), var, var)
     return fact._replace(
@@ -94,7 +95,7 @@ def literal(value: Any) -> Fact:
     return Fact(frozenset(), formula, int(signs))
 
 
-def derive(eqn: Any, index: int, inputs: Sequence[Fact], marks: Marks) -> Fact:
+def derive(eqn: JaxprEqn, index: int, inputs: Sequence[Fact], marks: Marks) -> Fact:
     """The fact of one result of an equation that has no jaxpr."""
     name, var = eqn.primitive.name, eqn.outvars[index]
     if kind_of(name) is Kind.COPY:
@@ -115,7 +116,7 @@ def derive(eqn: Any, index: int, inputs: Sequence[Fact], marks: Marks) -> Fact:
     return Fact(marks, formula, signs, proved, factors or frozenset([formula]), poles)
 
 
-def exponent_of(eqn: Any) -> float | None:
+def exponent_of(eqn: JaxprEqn) -> float | None:
     """The power to which an equation raises its first operand: NaN if unknown, None if none."""
     name = eqn.primitive.name
     if name == "pow":
@@ -124,7 +125,7 @@ def exponent_of(eqn: Any) -> float | None:
     return eqn.params["y"] if name == "integer_pow" else _EXPONENTS.get(name)
 
 
-def is_even(eqn: Any, inputs: Sequence[Fact]) -> bool:
+def is_even(eqn: JaxprEqn, inputs: Sequence[Fact]) -> bool:
     """Whether the sign of the operand makes no difference to the result."""
     name, exponent = eqn.primitive.name, exponent_of(eqn)
     if name in _PRODUCTS:
@@ -133,7 +134,7 @@ def is_even(eqn: Any, inputs: Sequence[Fact]) -> bool:
     return name in ("abs", "cosh") or (exponent is not None and exponent % 2 == 0)
 
 
-def picked(eqn: Any, inputs: Sequence[Fact], factor: Formula) -> Formula:
+def picked(eqn: JaxprEqn, inputs: Sequence[Fact], factor: Formula) -> Formula:
     """A factor of the first operand, as one of the part that an equation picks from that."""
     if factor.size <= _size(eqn.outvars[0]) or len(eqn.outvars) > 1:
         return factor
@@ -154,7 +155,7 @@ _OF_PARTS = {"select_n", "concatenate", "stack", "reduce_sum", "reduce_max", "re
 _KEEP_POLES = _PRODUCTS | _OF_PARTS | {"add", "add_any", "sub", "neg", "abs", "sqrt", "slice"}
 
 
-def _formula(eqn: Any, index: int, inputs: Sequence[Fact]) -> Formula:
+def _formula(eqn: JaxprEqn, index: int, inputs: Sequence[Fact]) -> Formula:
     name = eqn.primitive.name
     head = (name, index, *(v for v in eqn.params.values() if isinstance(v, int | tuple)))
     exact = [x.formula.exact for x in inputs]
@@ -165,7 +166,7 @@ def _formula(eqn: Any, index: int, inputs: Sequence[Fact]) -> Formula:
     return Formula(hash((str(head), *exact)), hash((str(head), *loose)), _size(eqn.outvars[index]))
 
 
-def _factors(eqn: Any, inputs: Sequence[Fact], size: int) -> frozenset[Formula]:
+def _factors(eqn: JaxprEqn, inputs: Sequence[Fact], size: int) -> frozenset[Formula]:
     name, exponent = eqn.primitive.name, exponent_of(eqn)
     if name in ("mul", "dot_general"):
         factors = join(x.factors for x in inputs)
@@ -183,7 +184,7 @@ def _factors(eqn: Any, inputs: Sequence[Fact], size: int) -> frozenset[Formula]:
     return frozenset(factor for factor in factors if factor.size <= size)
 
 
-def _signs(eqn: Any, inputs: Sequence[Fact]) -> int:
+def _signs(eqn: JaxprEqn, inputs: Sequence[Fact]) -> int:
     name, exponent = eqn.primitive.name, exponent_of(eqn)
     signs = [x.signs for x in inputs]
     if name in _POSITIVE:
@@ -224,5 +225,5 @@ def _negated(signs: int) -> int:
     return _combine("mul", NEGATIVE, signs)
 
 
-def _size(var: Any) -> int:
+def _size(var: Var) -> int:
     return math.prod(getattr(var.aval, "shape", ()))

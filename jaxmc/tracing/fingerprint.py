@@ -2,13 +2,13 @@
 
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
-from jaxmc.tracing.bodies import expansion, function_of
+from jaxmc.tracing.bodies import Atom, expansion, function_of
 from jaxmc.tracing.knots import interpolates
 from jaxmc.tracing.origins import Author, author_of
 from jaxmc.tracing.primitives import Kind, kind_of
@@ -16,7 +16,7 @@ from jaxmc.tracing.primitives import Kind, kind_of
 # Derivative rules are new Python objects at every trace, so they are compared separately.
 RULE_PARAMETERS = ("jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd")
 _IGNORED = {*RULE_PARAMETERS, "out_trees", "rule"}
-_known: "weakref.WeakKeyDictionary[Any, Fingerprint]" = weakref.WeakKeyDictionary()
+_known: "weakref.WeakKeyDictionary[object, Fingerprint]" = weakref.WeakKeyDictionary()
 
 
 class Fingerprint:
@@ -29,14 +29,14 @@ class Fingerprint:
         self,
         jaxpr: Jaxpr,
         constants: Sequence[Any] = (),
-        free: Callable[[Any, Any], bool] = lambda eqn, literal: False,
-        parameters: Callable[[Any], dict[str, Any]] = lambda eqn: eqn.params,
+        free: Callable[[JaxprEqn, Atom], bool] = lambda eqn, literal: False,
+        parameters: Callable[[JaxprEqn], dict[str, Any]] = lambda eqn: eqn.params,
     ) -> None:
         self.has_rules = self.interpolates = False
         inputs = [*jaxpr.constvars, *jaxpr.invars]
         numbers = {var: number for number, var in enumerate(inputs)}
 
-        def name(atom: Any) -> Hashable:
+        def name(atom: Atom) -> Hashable:
             return (atom.aval, content(atom.val)) if isinstance(atom, Literal) else numbers[atom]
 
         parts: list[Hashable] = [tuple(v.aval for v in inputs), tuple(map(content, constants))]
@@ -55,7 +55,7 @@ class Fingerprint:
     def __eq__(self, other: object) -> bool:
         return self is other or (isinstance(other, Fingerprint) and self.parts == other.parts)
 
-    def _settings(self, eqn: Any, parameters: dict[str, Any]) -> Hashable:
+    def _settings(self, eqn: JaxprEqn, parameters: dict[str, Any]) -> Hashable:
         self.has_rules |= kind_of(eqn.primitive.name) is Kind.RULE
         self.interpolates |= interpolates(eqn)
         if eqn.primitive.name == "call_hi_primitive" and (closed := expansion(eqn)) is not None:
@@ -66,7 +66,7 @@ class Fingerprint:
         settings = ((k, self._parameter(v)) for k, v in parameters.items() if k not in _IGNORED)
         return owner, *settings
 
-    def _parameter(self, value: Any) -> Hashable:
+    def _parameter(self, value: object) -> Hashable:
         if isinstance(value, Jaxpr | ClosedJaxpr):
             inner = fingerprint_of(value)
             self.has_rules |= inner.has_rules
@@ -77,14 +77,16 @@ class Fingerprint:
         return value if isinstance(value, Hashable) else content(value)
 
 
-def fingerprint_of(body: Any) -> Fingerprint:
+def fingerprint_of(body: Jaxpr | ClosedJaxpr) -> Fingerprint:
     """That of a jaxpr, open or closed, kept for as long as the jaxpr lives."""
     if body not in _known:
-        _known[body] = Fingerprint(getattr(body, "jaxpr", body), getattr(body, "consts", ()))
+        _known[body] = Fingerprint(
+            cast(Jaxpr, getattr(body, "jaxpr", body)), getattr(body, "consts", ())
+        )
     return _known[body]
 
 
-def content(value: Any) -> Hashable:
+def content(value: object) -> Hashable:
     """Numbers by value, and anything else by identity."""
     if isinstance(value, np.ndarray | np.generic | int | float | complex):
         array = np.asarray(value)
@@ -93,7 +95,7 @@ def content(value: Any) -> Hashable:
 
 
 class Identity:
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: object) -> None:
         self.value = value
 
     def __hash__(self) -> int:

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Literal
+from jax.extend.core import JaxprEqn, Literal
 
 from jaxmc.tracing import facts, primitives
+from jaxmc.tracing.bodies import Atom, type_of
 from jaxmc.tracing.facts import NEGATIVE, POSITIVE, ZERO, Fact, Marks, join
 from jaxmc.tracing.primitives import Kind, kind_of
 
@@ -75,7 +76,7 @@ class Hazard(NamedTuple):
     tests_for_nan: bool = False
 
 
-def hazards(eqn: Any, index: int, inputs: Sequence[Fact], marks: Marks) -> Iterator[Hazard]:
+def hazards(eqn: JaxprEqn, index: int, inputs: Sequence[Fact], marks: Marks) -> Iterator[Hazard]:
     """The breaks in one result of an equation with random operands, which bear `marks`."""
     name, kind, moved_by = eqn.primitive.name, kind_of(eqn.primitive.name), movers(marks)
     from_floats = any(
@@ -124,7 +125,7 @@ def levelled_poles(marks: Marks, name: str) -> Iterator[Hazard]:
         yield Hazard(0, f"a division by what may change sign, then {name}", join(poles), False)
 
 
-def traces(eqn: Any, inputs: Sequence[Fact], result: Fact) -> Fact:
+def traces(eqn: JaxprEqn, inputs: Sequence[Fact], result: Fact) -> Fact:
     """`result`, with the marks from which later equations can make a jump."""
     name, marks, poles = eqn.primitive.name, result.marks, result.poles
     first, divisor = inputs[0], _divisor(eqn, inputs)
@@ -168,11 +169,11 @@ def has_break(marks: Marks) -> bool:
     return any(isinstance(mark, Break) and mark.evident for mark in marks)
 
 
-def is_float(var: Any) -> bool:
-    return hasattr(var.aval, "dtype") and jnp.issubdtype(var.aval.dtype, jnp.inexact)
+def is_float(var: Atom) -> bool:
+    return hasattr(var.aval, "dtype") and jnp.issubdtype(type_of(var).dtype, jnp.inexact)
 
 
-def _comparison(eqn: Any, inputs: Sequence[Fact], marks: Marks) -> Iterator[Hazard]:
+def _comparison(eqn: JaxprEqn, inputs: Sequence[Fact], marks: Marks) -> Iterator[Hazard]:
     name, what = eqn.primitive.name, f"a comparison ({eqn.primitive.name})"
     if name == "is_finite" or _has_infinity(eqn) or eqn.invars[0] is eqn.invars[1]:
         yield from nan_tests(marks)
@@ -182,11 +183,11 @@ def _comparison(eqn: Any, inputs: Sequence[Fact], marks: Marks) -> Iterator[Haza
         yield Hazard(0, what, movers(marks), evident=False, only_in_users_code=True)
 
 
-def _has_infinity(eqn: Any) -> bool:
+def _has_infinity(eqn: JaxprEqn) -> bool:
     return any(isinstance(atom, Literal) and not np.isfinite(atom.val).all() for atom in eqn.invars)
 
 
-def _arithmetic(eqn: Any, inputs: Sequence[Fact], marks: Marks) -> Iterator[Hazard]:
+def _arithmetic(eqn: JaxprEqn, inputs: Sequence[Fact], marks: Marks) -> Iterator[Hazard]:
     name, exponent = eqn.primitive.name, facts.exponent_of(eqn)
     is_root = exponent is not None and exponent % 1 != 0
     if name in primitives.BRANCH_CUTS and jnp.iscomplexobj(eqn.invars[0].aval):
@@ -224,7 +225,7 @@ def _cancelled(top: Fact, poles: frozenset[tuple[int, Marks]], marks: Marks) -> 
             yield Hazard(0, "a quotient like x/|x|", moved_by, evident=False)
 
 
-def _divisor(eqn: Any, inputs: Sequence[Fact]) -> Fact | None:
+def _divisor(eqn: JaxprEqn, inputs: Sequence[Fact]) -> Fact | None:
     exponent = facts.exponent_of(eqn)
     if eqn.primitive.name == "div":
         divisor = inputs[1]
@@ -235,21 +236,21 @@ def _divisor(eqn: Any, inputs: Sequence[Fact]) -> Fact | None:
     return divisor if divisor.is_random else None
 
 
-def _mantissas(eqn: Any) -> tuple[int, int]:
+def _mantissas(eqn: JaxprEqn) -> tuple[int, int]:
     """The bits before and after an equation that changes the precision of floats; else zeros."""
     if eqn.primitive.name not in ("convert_element_type", "reduce_precision"):
         return 0, 0
     if not (is_float(eqn.invars[0]) and is_float(eqn.outvars[0])):
         return 0, 0
-    before, after = (jnp.finfo(v.aval.dtype).nmant for v in (eqn.invars[0], eqn.outvars[0]))
+    before, after = (jnp.finfo(type_of(v).dtype).nmant for v in (eqn.invars[0], eqn.outvars[0]))
     return before, eqn.params.get("mantissa_bits", after)
 
 
-def _narrows(eqn: Any) -> bool:
+def _narrows(eqn: JaxprEqn) -> bool:
     before, after = _mantissas(eqn)
     return after < before
 
 
-def _is_coarse(eqn: Any) -> bool:
+def _is_coarse(eqn: JaxprEqn) -> bool:
     before, after = _mantissas(eqn)
     return after < min(before, _FEWEST_BITS)

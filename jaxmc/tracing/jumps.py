@@ -6,16 +6,17 @@ The analysis fails closed: what is not known to be continuous may jump.
 """
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import jax
 from jax.extend import core
-from jax.extend.core import Jaxpr
+from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from jaxmc.core.marks import is_transparent
+from jaxmc.core.types import PyTree
 from jaxmc.tracing import facts, hazards, origins
-from jaxmc.tracing.bodies import bodies, function_of, scan_layout
+from jaxmc.tracing.bodies import Atom, bodies, function_of, scan_layout
 from jaxmc.tracing.facts import RANDOM, Fact, Marks, join
 from jaxmc.tracing.hazards import (
     DRAW,
@@ -52,7 +53,7 @@ class Analysis(NamedTuple):
 
 
 def analyse(
-    fn: Callable[[Any, Any], Any], parameters: Any, point: Any, support: Support = "real"
+    fn: Callable[[Any, Any], PyTree], parameters: PyTree, point: PyTree, support: Support = "real"
 ) -> Analysis:
     """The breaks that reach the result of `fn(parameters, point)`."""
     jaxpr = jax.make_jaxpr(lambda *args: fn(*args))(parameters, point).jaxpr
@@ -64,7 +65,7 @@ def analyse(
     ]
     if support == "positive":
         inputs[count:] = [x._replace(signs=facts.POSITIVE) for x in inputs[count:]]
-    stored: set[Any] = set()
+    stored: set[Hashable] = set()
     outputs = [x.marks for x in _Place((), Marked(), False, stored, {}).follow(jaxpr, inputs)]
     breaks = _breaks([*outputs, frozenset(stored)])
     return Analysis(
@@ -92,14 +93,16 @@ def _breaks(outputs: Sequence[Marks]) -> list[Break]:
 class _Place(NamedTuple):
     """An equation, as the last of a path through the calls, branches and loops that hold it."""
 
-    path: tuple[Any, ...]
+    path: tuple[JaxprEqn, ...]
     marked: Marked
     under_rule: bool
-    stored: set[Any]  # The marks of all that was written to mutable arrays.
-    settled: dict[tuple[int, ...], tuple[Any, list[Fact]]]  # Each loop's carry, by its path.
+    stored: set[Hashable]  # The marks of all that was written to mutable arrays.
+    settled: dict[
+        tuple[int, ...], tuple[tuple[JaxprEqn, ...], list[Fact]]
+    ]  # Each loop's carry, by its path.
 
     @property
-    def eqn(self) -> Any:
+    def eqn(self) -> JaxprEqn:
         return self.path[-1]
 
     def follow(self, jaxpr: Jaxpr, inputs: Sequence[Fact]) -> list[Fact]:
@@ -107,7 +110,7 @@ class _Place(NamedTuple):
         known = {var: facts.unknown(frozenset(), var, var) for var in jaxpr.constvars}
         known.update(zip(jaxpr.invars, map(_carried, jaxpr.invars, inputs), strict=True))
 
-        def read(atom: Any) -> Fact:
+        def read(atom: Atom) -> Fact:
             return facts.literal(atom.val) if isinstance(atom, core.Literal) else known[atom]
 
         for eqn in jaxpr.eqns:
@@ -161,7 +164,7 @@ class _Place(NamedTuple):
 
     def _made(self, found: Iterable[Hazard], inputs: Sequence[Fact], unless: str = "") -> Marks:
         """The marks that these hazards leave, given the trust in what the equation belongs to."""
-        marks: set[Any] = set()
+        marks: set[Hashable] = set()
         for hazard in found:
             if not (hazard.evident or hazard.moved_by):
                 continue
@@ -346,6 +349,6 @@ def _selected(inputs: Sequence[Fact], marks: Marks) -> Marks:
     return join([inputs[0].marks - steps, inputs[1].marks, inputs[2].marks, *left])
 
 
-def _carried(var: Any, fact: Fact) -> Fact:
+def _carried(var: Var, fact: Fact) -> Fact:
     """Only floats move with a parameter."""
     return fact if is_float(var) else fact._replace(marks=fact.marks - movers(fact.marks))

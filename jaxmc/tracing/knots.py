@@ -7,23 +7,24 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Literal, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 
+from jaxmc.core.types import PyTree
 from jaxmc.tracing.bodies import bind, nested_equations, scan_layout
 from jaxmc.tracing.vouching import vouch_for_call
 
-Lazy = Callable[[], Any]
+Lazy = Callable[[], PyTree]
 """Computes an array, or gives None if it changes with the point or along a loop."""
 
 
-def interpolates(eqn: Any) -> bool:
+def interpolates(eqn: JaxprEqn) -> bool:
     if eqn.primitive.name != "jit" or eqn.params["name"] != "_interp":
         return False
     vouch = vouch_for_call(eqn)
     return vouch is not None and vouch.has_knots
 
 
-def knots_increase(jaxpr: Any, constants: Sequence[Any]) -> Any:
+def knots_increase(jaxpr: Jaxpr, constants: Sequence[Any]) -> Any:
     """A bool, or a traced one if the knots are traced. Knots that depend on the point may not."""
     verdict: Any = True
     with jax.ensure_compile_time_eval():
@@ -42,7 +43,7 @@ def _varies() -> None:
     return None
 
 
-def _tables(jaxpr: Any, constants: Sequence[Any], inputs: Sequence[Lazy]) -> Iterator[Any]:
+def _tables(jaxpr: Jaxpr, constants: Sequence[Any], inputs: Sequence[Lazy]) -> Iterator[Any]:
     known = dict(zip(jaxpr.invars, inputs, strict=True))
     known.update(zip(jaxpr.constvars, map(_given, constants), strict=True))
     for eqn in jaxpr.eqns:
@@ -63,7 +64,7 @@ def _given(value: Any) -> Lazy:
     return lambda: value
 
 
-def _evaluate(eqn: Any, operands: Sequence[Lazy]) -> list[Any]:
+def _evaluate(eqn: JaxprEqn, operands: Sequence[Lazy]) -> list[Any]:
     values = []
     for operand in operands:
         values.append(operand())
@@ -72,7 +73,7 @@ def _evaluate(eqn: Any, operands: Sequence[Lazy]) -> list[Any]:
     return bind(eqn, *values)
 
 
-def _fixed_operands(eqn: Any, body: Any, operands: list[Lazy]) -> list[Lazy]:
+def _fixed_operands(eqn: JaxprEqn, body: Jaxpr, operands: list[Lazy]) -> list[Lazy]:
     """The first inputs of a body, as far as they are the same whenever it runs."""
     name, params = eqn.primitive.name, eqn.params
     if name == "cond":

@@ -10,9 +10,10 @@ import sysconfig
 import traceback
 from collections.abc import Iterator, Sequence
 from types import CodeType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
+from jax.extend.core import JaxprEqn
 
 from jaxmc.tracing.bodies import function_of
 
@@ -53,9 +54,9 @@ def author_of(file: str) -> Author:
     return Author.MACHINERY if is_standard else Author.USER
 
 
-def frames(eqn: Any) -> Iterator[Frame]:
+def frames(eqn: JaxprEqn) -> Iterator[Frame]:
     """The calls that made an equation, innermost first, back to the start of its own jaxpr."""
-    recorded = eqn.source_info.traceback
+    recorded: Any = eqn.source_info.traceback  # JAX gives it no type.
     for code, offset in zip(*recorded.raw_frames(), strict=True) if recorded else ():
         author = author_of(code.co_filename)
         if author is not Author.MACHINERY:
@@ -64,13 +65,13 @@ def frames(eqn: Any) -> Iterator[Frame]:
             return  # The jaxpr may come from a cache, so earlier calls may be another run's.
 
 
-def caller(path: Sequence[Any]) -> Author:
+def caller(path: Sequence[JaxprEqn]) -> Author:
     """Who called JAX for the last equation of `path`, each of which lies inside the one before."""
     authors = (frame.author for eqn in reversed(path) for frame in frames(eqn))
     return next((author for author in authors if author is not Author.JAX), Author.USER)
 
 
-def called_directly(eqn: Any, function: str) -> bool:
+def called_directly(eqn: JaxprEqn, function: str) -> bool:
     """Whether the equation comes from a call to this function by code other than JAX's."""
     last = None
     for frame in frames(eqn):
@@ -80,12 +81,12 @@ def called_directly(eqn: Any, function: str) -> bool:
     return False
 
 
-def user_line(eqn: Any) -> tuple[CodeType, int] | None:
+def user_line(eqn: JaxprEqn) -> tuple[CodeType, int] | None:
     """The innermost instruction of the user's that led to an equation."""
     return next((f[1:] for f in frames(eqn) if f.author is Author.USER), None)
 
 
-def place(path: Sequence[Any]) -> str:
+def place(path: Sequence[JaxprEqn]) -> str:
     """In words, the user's line and the library function that it called."""
     called: dict[Author, str] = {}
     for eqn in reversed(path):
@@ -93,7 +94,7 @@ def place(path: Sequence[Any]) -> str:
             called[Author.JAX] = f"JAX's {name}"
         for author, code, offset in frames(eqn):
             if author is Author.USER:
-                line = eqn.source_info.traceback.code_addr2line(code, offset)
+                line = cast(Any, eqn.source_info.traceback).code_addr2line(code, offset)
                 return _at(code, line) + _library(called)
             if code.co_name[0] not in "_<" or (code.co_name == "__call__" and author not in called):
                 _note(called, author, code)
@@ -105,7 +106,7 @@ def place(path: Sequence[Any]) -> str:
     return next(itertools.starmap(_at, own), "") + _library(called)
 
 
-def jax_function(eqn: Any) -> str | None:
+def jax_function(eqn: JaxprEqn) -> str | None:
     """The name of the function of JAX's that an equation calls, if it calls one."""
     file, name = function_of(eqn) or ("", "")
     return name.lstrip("_") if author_of(file) is Author.JAX and name != "<lambda>" else None

@@ -10,19 +10,20 @@ import functools
 import math
 from collections.abc import Callable, Hashable, Iterator
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend import source_info_util
-from jax.extend.core import Literal
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
 from jaxmc.core.arguments import float_dtype
 from jaxmc.core.node import Node
 from jaxmc.core.transforms import is_direct
-from jaxmc.tracing.bodies import bind, dependents, is_among, nested_equations
+from jaxmc.core.types import PyTree
+from jaxmc.tracing.bodies import Atom, bind, dependents, is_among, nested_equations, type_of
 from jaxmc.tracing.fingerprint import Fingerprint
 from jaxmc.tracing.knots import knots_increase
 from jaxmc.tracing.origins import user_line
@@ -43,7 +44,7 @@ class Program(Node):
 
     _static = ("code",)
 
-    def __init__(self, name: str, fn: Callable[..., Any], *specs: Any) -> None:
+    def __init__(self, name: str, fn: Callable[..., PyTree], *specs: PyTree) -> None:
         if not callable(fn):
             raise TypeError(f"{name} must be a function, not {type(fn).__name__}.")
         # A fresh function defeats JAX's trace cache, which knows nothing of closures.
@@ -56,13 +57,13 @@ class Program(Node):
         self.knots_increase = None if isinstance(increase, bool) else increase
         self.code = _Code(closed.jaxpr, output, operations, lookups, increase is False)
 
-    def __call__(self, *args: Any) -> Any:
+    def __call__(self, *args: PyTree) -> PyTree:
         doubted = self.code.repeated_knots
         with jax.named_scope(REPEATED_KNOTS) if doubted else contextlib.nullcontext():
             return self.code.run(self.values, jax.tree.leaves(args))
 
     @property
-    def output(self) -> Any:
+    def output(self) -> PyTree:
         """The shapes and dtypes of the result."""
         return self.code.output
 
@@ -95,22 +96,22 @@ class Program(Node):
         for eqn in jaxpr.eqns:
             if varying.intersection(eqn.outvars):
                 # A transposed copy of a constant is made once for a batch, not for each draw.
-                fixed: Any = [v for v in eqn.invars if not is_among(v, varying)]
-                shared = {v.aval.shape for v in fixed}
+                fixed = [v for v in eqn.invars if not is_among(v, varying)]
+                shared = {type_of(v).shape for v in fixed}
                 inner = [v for e in nested_equations(eqn) for v in e.outvars]
-                shapes = [v.aval.shape for v in eqn.outvars]
-                shapes += [v.aval.shape for v in inner if v.aval.shape[::-1] not in shared]
+                shapes = [type_of(v).shape for v in eqn.outvars]
+                shapes += [type_of(v).shape for v in inner if type_of(v).shape[::-1] not in shared]
                 widest = max(widest, *map(math.prod, shapes), 1)
         return widest
 
 
-def implied_dtype(name: str, fn: Callable[..., Any]) -> np.dtype:
+def implied_dtype(name: str, fn: Callable[..., PyTree]) -> np.dtype:
     """The float dtype that the parameters of a function of one scalar imply."""
     weak = Program(name, fn, jax.ShapeDtypeStruct((), float_dtype(), weak_type=True))
     return float_dtype(*jax.tree.leaves(weak.output))
 
 
-def programs_in(tree: Any) -> list[Program]:
+def programs_in(tree: PyTree) -> list[Program]:
     nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Program))
     return [node for node in nodes if isinstance(node, Program)]
 
@@ -120,15 +121,15 @@ class _Code:
 
     def __init__(
         self,
-        jaxpr: Any,
-        output: Any,
+        jaxpr: Jaxpr,
+        output: PyTree,
         operations: Fingerprint,
-        lookups: set[Any],
+        lookups: set[Var],
         repeated_knots: bool,
     ) -> None:
         # Only the parts, since a jaxpr may hold on to the values that it closes over.
         parts = ("constvars", "invars", "eqns", "outvars")
-        self.jaxpr = SimpleNamespace(**{part: getattr(jaxpr, part) for part in parts})
+        self.jaxpr = cast(Jaxpr, SimpleNamespace(**{part: getattr(jaxpr, part) for part in parts}))
         self.output, self.lookups, self.repeated_knots = output, lookups, repeated_knots
         self.structure = jax.tree.structure(output)
         rules = rules_key(jaxpr) if operations.has_rules else None
@@ -144,14 +145,14 @@ class _Code:
         jaxpr, supply = self.jaxpr, iter(values)
         known = {var: next(supply) for var in jaxpr.constvars}
         for var, arg in zip(jaxpr.invars, args, strict=True):
-            known[var] = arg if arg.dtype == var.aval.dtype else arg.astype(var.aval.dtype)
+            known[var] = arg if arg.dtype == type_of(var).dtype else arg.astype(type_of(var).dtype)
 
         mesh = jax.sharding.get_abstract_mesh()  # Inside shard_map it is not the one traced under.
 
-        def read(atom: Any) -> Any:
+        def read(atom: Atom) -> Any:
             return atom.val if isinstance(atom, Literal) else known[atom]
 
-        def take(eqn: Any) -> Any:
+        def take(eqn: JaxprEqn) -> Any:
             # Whether arctan2 jumps turns on a sign, which the analysis can only see like this.
             return lax.abs(next(supply)) if eqn.primitive.name == "atan2" else next(supply)
 
@@ -161,28 +162,28 @@ class _Code:
             origin = source_info_util.user_context(eqn.source_info.traceback, name_stack=names)
             with origin, eqn.ctx.manager, jax.sharding.use_abstract_mesh(mesh):
                 if eqn.outvars and eqn.outvars[0] in self.lookups:
-                    start, shape = list(next(supply)), eqn.outvars[0].aval.shape
+                    start, shape = list(next(supply)), type_of(eqn.outvars[0]).shape
                     outputs = [lax.dynamic_slice(inputs[0], start, shape)]
                 else:
                     outputs = bind(eqn, *inputs)
             known.update(zip(eqn.outvars, outputs, strict=True))
         return jax.tree.unflatten(
-            self.structure, [jnp.asarray(read(v), v.aval.dtype) for v in jaxpr.outvars]
+            self.structure, [jnp.asarray(read(v), type_of(v).dtype) for v in jaxpr.outvars]
         )
 
 
-def _is_free_number(eqn: Any, atom: Any) -> bool:
+def _is_free_number(eqn: JaxprEqn, atom: Atom) -> bool:
     """Whether `atom` is a number that can change without a compilation."""
     if not isinstance(atom, Literal) or eqn.primitive.name in _NEED_CONSTANTS:
         return False
     if eqn.primitive.name == "atan2" and not atom.val > 0:
         return False
-    aval: Any = atom.aval
+    aval = type_of(atom)
     is_finite_float = jnp.issubdtype(aval.dtype, jnp.floating) and np.isfinite(atom.val).all()
     return bool(is_finite_float or jnp.issubdtype(aval.dtype, jnp.integer))
 
 
-def _lookups(jaxpr: Any) -> set[Any]:
+def _lookups(jaxpr: Jaxpr) -> set[Var]:
     """The results of `table[i]`, for any table that does not depend on the arguments."""
     slices = {
         eqn.outvars[0]
@@ -192,23 +193,24 @@ def _lookups(jaxpr: Any) -> set[Any]:
     return slices and slices - dependents(jaxpr, jaxpr.invars)
 
 
-def _free_numbers(jaxpr: Any, lookups: set[Any]) -> Iterator[Any]:
+def _free_numbers(jaxpr: Jaxpr, lookups: set[Var]) -> Iterator[Any]:
     """In the order in which `_Code.run` takes them."""
     for eqn in jaxpr.eqns:
-        yield from (np.asarray(v.val, v.aval.dtype) for v in eqn.invars if _is_free_number(eqn, v))
+        free = (cast(Literal, v) for v in eqn.invars if _is_free_number(eqn, v))
+        yield from (np.asarray(v.val, type_of(v).dtype) for v in free)
         if eqn.outvars and eqn.outvars[0] in lookups:
             yield tuple(np.int32(index) for index in eqn.params["start_indices"])
 
 
-def _fingerprint(jaxpr: Any, lookups: set[Any]) -> Fingerprint:
-    def parameters(eqn: Any) -> dict[str, Any]:
+def _fingerprint(jaxpr: Jaxpr, lookups: set[Var]) -> Fingerprint:
+    def parameters(eqn: JaxprEqn) -> dict[str, Any]:
         is_lookup = eqn.outvars and eqn.outvars[0] in lookups
-        return {"shape": eqn.outvars[0].aval.shape} if is_lookup else eqn.params
+        return {"shape": type_of(eqn.outvars[0]).shape} if is_lookup else eqn.params
 
     return Fingerprint(jaxpr, free=_is_free_number, parameters=parameters)
 
 
-def _origins(jaxpr: Any) -> Hashable:
+def _origins(jaxpr: Jaxpr) -> Hashable:
     """Who wrote each operation that may break, which decides whether it is trusted.
 
     Where a derivative may be refused, the user's line counts too, since the refusal names it.

@@ -13,10 +13,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr
+from jax import Array
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 from jax.extend.linear_util import WrappedFun
 
-from jaxmc.tracing.bodies import bind, function_of, nested_equations
+from jaxmc.core.layout import with_leaves
+from jaxmc.core.types import PyTree
+from jaxmc.tracing.bodies import bind, function_of, nested_equations, type_of
 from jaxmc.tracing.fingerprint import (
     RULE_PARAMETERS,
     Fingerprint,
@@ -31,7 +34,7 @@ _DEEPEST = 4  # The order of derivative to which rules are traced.
 _MOST_RULES = 64  # Past this many, rules that call rules are not worth tracing: the cache misses.
 _FEW_OPERANDS = 4
 _SMALL = 2**12  # The most elements of a JAX array that are read, to compare it by value.
-_compiled: "weakref.WeakKeyDictionary[Any, Hashable]" = weakref.WeakKeyDictionary()
+_compiled: "weakref.WeakKeyDictionary[Jaxpr, Hashable]" = weakref.WeakKeyDictionary()
 
 
 def rules_key(jaxpr: Jaxpr) -> Hashable:
@@ -47,7 +50,7 @@ class _Rules:
     def _in_jaxpr(self, jaxpr: Jaxpr, order: int) -> Hashable:
         return tuple(key for eqn in jaxpr.eqns for key in self._in_equation(eqn, order))
 
-    def _in_equation(self, eqn: Any, order: int) -> Iterator[Hashable]:
+    def _in_equation(self, eqn: JaxprEqn, order: int) -> Iterator[Hashable]:
         if kind_of(eqn.primitive.name) is Kind.RULE:
             yield self._rule(eqn, order)
         for body in _closed_bodies(eqn.params.values()):
@@ -65,7 +68,7 @@ class _Rules:
             else:
                 yield self._in_jaxpr(getattr(body, "jaxpr", body), order)
 
-    def _rule(self, eqn: Any, order: int) -> Hashable:
+    def _rule(self, eqn: JaxprEqn, order: int) -> Hashable:
         sources = list(_sources(eqn))
         identity = tuple(map(_by_value, sources)) or object()
         if sources and all(map(_cannot_change, sources)):
@@ -89,7 +92,7 @@ class _Rules:
         return tuple(keys)
 
 
-def _closed_bodies(values: Any) -> Iterator[Any]:
+def _closed_bodies(values: PyTree) -> Iterator[Any]:
     for value in values:
         if isinstance(value, Jaxpr | ClosedJaxpr):
             yield value
@@ -97,28 +100,27 @@ def _closed_bodies(values: Any) -> Iterator[Any]:
             yield from _closed_bodies(value)
 
 
-def _is_users(eqn: Any, sources: Sequence[Any]) -> bool:
+def _is_users(eqn: JaxprEqn, sources: Sequence[Any]) -> bool:
     """Whether the user had a hand in a call. What a library's rule calls follows from that rule."""
     files = (source.__code__.co_filename for source in sources if hasattr(source, "__code__"))
     is_written = Author.USER in map(author_of, files)
     return is_written or any(map(user_line, (eqn, *nested_equations(eqn))))
 
 
-def _patterns(eqn: Any) -> list[list[int]]:
+def _patterns(eqn: JaxprEqn) -> list[list[int]]:
     """The sets of operands to differentiate in. A rule that sees zeros may treat each apart."""
     own = range(eqn.params.get("num_consts", 0), len(eqn.invars))
-    floats = [i for i in own if jnp.issubdtype(eqn.invars[i].aval.dtype, jnp.inexact)]
+    floats = [i for i in own if jnp.issubdtype(type_of(eqn.invars[i]).dtype, jnp.inexact)]
     apart = eqn.params.get("symbolic_zeros") and 1 < len(floats) <= _FEW_OPERANDS
     return [floats, *([i] for i in floats if apart)]
 
 
-def _derivative(eqn: Any, moving: Sequence[int]) -> Any:
+def _derivative(eqn: JaxprEqn, moving: Sequence[int]) -> ClosedJaxpr:
     """The closed jaxpr of an equation's derivative in these operands."""
 
-    def derivative(operands: list[Any], directions: list[Any]) -> Any:
-        def results(values: list[Any]) -> list[Any]:
-            changed = dict(zip(moving, values, strict=True))
-            return bind(eqn, *(changed.get(i, x) for i, x in enumerate(operands)))
+    def derivative(operands: list[Array], directions: list[Array]) -> PyTree:
+        def results(values: list[Array]) -> list[Array]:
+            return bind(eqn, *with_leaves(operands, zip(moving, values, strict=True)))
 
         values = [operands[i] for i in moving]
         if not is_reverse:
@@ -132,11 +134,11 @@ def _derivative(eqn: Any, moving: Sequence[int]) -> Any:
     return jax.make_jaxpr(derivative)([atom.aval for atom in eqn.invars], directions)
 
 
-def _high_level_name(eqn: Any) -> str:
+def _high_level_name(eqn: JaxprEqn) -> str:
     return type(eqn.params["_prim"]).__name__ if "_prim" in eqn.params else ""
 
 
-def _sources(eqn: Any) -> Iterator[Any]:
+def _sources(eqn: JaxprEqn) -> Iterator[Any]:
     """The Python functions and static arguments that an equation's rules come down to."""
     if "_prim" in eqn.params:
         yield eqn.params["_prim"]

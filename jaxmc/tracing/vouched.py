@@ -2,16 +2,18 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
+
+from jaxmc.core.types import PyTree
 
 
 class Vouch(NamedTuple):
     order: float = math.inf
     """That of the lowest derivative that may jump."""
-    like: Callable[..., Any] | None = None
+    like: Callable[..., PyTree] | None = None
     """A plain formula with the same signs and corners, which is read in place of the function."""
     drops_nan: bool = False
     """Whether it puts a number in the place of NaN, and so jumps where an operand becomes NaN."""
@@ -36,7 +38,7 @@ def _each(module: str, functions: str, vouch: Vouch) -> dict[str, Vouch]:
     return {f"{module}:{function}": vouch for function in functions.split()}
 
 
-def _log_of_sum(a: Any, b: Any) -> Any:
+def _log_of_sum(a: Array, b: Array) -> Array:
     return jnp.log(jnp.exp(a) + jnp.exp(b))
 
 

@@ -10,6 +10,8 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from jax.extend.core import JaxprEqn
+
 from jaxmc.core.marks import OWN_SCOPES, USER_SCOPE
 from jaxmc.tracing.bodies import function_of, nested_equations
 from jaxmc.tracing.origins import Author, frames
@@ -27,7 +29,7 @@ class Marked(NamedTuple):
     derivatives: int = 0  # How many the integrand itself takes of it. Each one lowers later trust.
     repeated_knots: bool = False
 
-    def inside(self, eqn: Any) -> "Marked":
+    def inside(self, eqn: JaxprEqn) -> "Marked":
         marked = self
         for entry in eqn.source_info.name_stack.stack:
             if entry.name == "jvp":
@@ -43,7 +45,7 @@ class Marked(NamedTuple):
         return marked
 
 
-def vouch_for_call(eqn: Any) -> Vouch | None:
+def vouch_for_call(eqn: JaxprEqn) -> Vouch | None:
     """The trust in the library function that a jit or a custom derivative wraps."""
     vouch = _loaded().get(function_of(eqn))
     if vouch is None or len(eqn.invars) > vouch.most_operands:
@@ -54,7 +56,7 @@ def vouch_for_call(eqn: Any) -> Vouch | None:
     return vouch._replace(order=vouch.order + 1) if is_smoother else vouch
 
 
-def vouch_by_frames(path: Sequence[Any]) -> Vouch | None:
+def vouch_by_frames(path: Sequence[JaxprEqn]) -> Vouch | None:
     """The trust in the outermost named function that reached an equation through no user's code."""
     table, found = _loaded(), None
     for eqn in reversed(path):

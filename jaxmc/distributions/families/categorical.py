@@ -1,7 +1,7 @@
 """The categorical distribution."""
 
 import math
-from typing import Any, Self
+from typing import Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +10,8 @@ from jax.typing import ArrayLike
 
 from jaxmc.core.arguments import as_floats, float_dtype
 from jaxmc.core.derivatives import poison
-from jaxmc.core.host import relative_to_largest
-from jaxmc.core.types import Mask, Scalar, Shape
+from jaxmc.core.host import as_relative_logs, relative_to_largest
+from jaxmc.core.types import Mask, Scalar
 from jaxmc.distributions.batched import formula
 from jaxmc.distributions.families import alias
 from jaxmc.distributions.line import as_integer, on_support
@@ -32,10 +32,16 @@ _MOST_SUMMED = 2**24  # Classes times intervals, each of which has its own runni
 class Categorical(Univariate):
     """P(K = k) = pₖ/Σp over the classes 0, 1, ..., as int32 draws, in constant time a draw.
 
-    Give `probs`, which need not sum to 1, or `logits` = log p, with the classes on the last axis.
     The alias table is built in exact integer arithmetic, so a tiny probability keeps its rate and a
     zero one is never drawn. Up to four draws are made without it, as the least of Eₖ/pₖ for
     independent exponentials Eₖ.
+
+    Args:
+        probs: The pₖ, with the classes on the last axis. They need not sum to 1.
+        logits: log pₖ, in place of `probs`.
+
+    Raises:
+        MonteCarloError: Unless they are finite and not negative, with a positive total.
 
     Examples:
         >>> draws = mc.Categorical(probs=[1, 0, 3]).sample(key, (10**6,))
@@ -50,17 +56,18 @@ class Categorical(Univariate):
     requirement = "finite probs >= 0, or logits below inf, with no NaN and a positive total"
     discrete = True
     _sums_masses = True
-    _even_share: Any = None  # The share of the draws that ignore the table and take any class.
+    _even_share: Array | None = (
+        None  # The share of the draws that ignore the table and take any class.
+    )
 
     def __init__(self, probs: ArrayLike | None = None, *, logits: ArrayLike | None = None) -> None:
         if (probs is None) == (logits is None):
             raise TypeError("Categorical takes exactly one of probs and logits.")
-        name = "logits" if probs is None else "probs"
-        weights = logits if probs is None else probs
-        dtype = float_dtype(*jax.tree.leaves(weights))
-        (given,) = as_floats(
-            dtype, **{name: relative_to_largest(dtype, name, weights, probs is None)}
-        )
+        if probs is None:
+            name, given = "logits", as_relative_logs("logits", cast(ArrayLike, logits), axis=-1)[0]
+        else:
+            name, dtype = "probs", float_dtype(*jax.tree.leaves(probs))
+            (given,) = as_floats(dtype, probs=relative_to_largest(dtype, name, probs))
         if not given.ndim or not 1 <= given.shape[-1] <= MOST_CLASSES:
             raise ValueError(
                 f"{name} must have from 1 to {MOST_CLASSES:,} classes on its last axis, but its "
@@ -69,8 +76,8 @@ class Categorical(Univariate):
         self.probs, self.logits, self._table, self._is_valid = _set_up(given, probs is None)
 
     @property
-    def _point_shape(self) -> Shape:
-        return self.probs.shape[:-1]
+    def _point(self) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(self.probs.shape[:-1], jnp.int32)
 
     def valid(self) -> Array:
         return self._is_valid
@@ -146,18 +153,17 @@ class Categorical(Univariate):
             clocks = log_above(stream.signed_tails((n, *self.probs.shape), self.probs.dtype))
             scores = materialize(lambda: lax.stop_gradient(self.probs) / -clocks)
             return lax.argmax(scores, scores.ndim - 1, jnp.int32)
-        drawn = alias.draw(
-            lax.stop_gradient(self._prepared()._table), stream, (n, *self._point_shape)
-        )
-        if self._even_share is None:
+        table = cast(alias.AliasTable, self._prepared()._table)
+        drawn = alias.draw(lax.stop_gradient(table), stream, (n, *self._point_shape))
+        if (share := self._even_share) is None:
             return drawn
 
         def change() -> Array:
             even = alias.draw_evenly(classes, stream.fold(2), (n,))
-            chosen = stream.fold(3).uniform((n,), self.probs.dtype) < self._even_share
+            chosen = stream.fold(3).uniform((n,), self.probs.dtype) < share
             return jnp.where(chosen, even - drawn, 0)
 
-        return drawn + compute_if_any(self._even_share[0] > 0, change)
+        return drawn + compute_if_any(share[0] > 0, change)
 
     def _prepared(self) -> Self:
         """Several rows get their tables only when drawn from, since often each is drawn once."""
@@ -180,7 +186,7 @@ def normalise(given: Array, in_logs: bool) -> tuple[Array, Array, Array]:
 
 
 @compiled("in_logs")
-def _set_up(given: Array, in_logs: bool) -> tuple[Array, Array, Any, Array]:
+def _set_up(given: Array, in_logs: bool) -> tuple[Array, Array, alias.AliasTable | None, Array]:
     probs, logits, valid = normalise(given, in_logs)
     return probs, logits, _tables(probs, valid) if probs.ndim == 1 else None, valid
 

@@ -7,7 +7,7 @@ the arithmetic is on the offset from the mean.
 import itertools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,7 @@ from jaxmc.core.arguments import as_parameters, as_real, common_shape
 from jaxmc.core.host import rounded_away
 from jaxmc.core.marks import smooth
 from jaxmc.core.node import select
-from jaxmc.core.types import Mask, Scalar
+from jaxmc.core.types import Mask, PyTree, Scalar
 from jaxmc.distributions.batched import formula
 from jaxmc.distributions.inversion import bisect
 from jaxmc.distributions.line import LARGEST_COUNT, as_integer, on_support
@@ -87,6 +87,12 @@ class _Count(Univariate):
 
 class Poisson(_Count):
     """P(K = k) = λᵏ exp(−λ)/k!, as int32 draws, for rates up to 2.1·10⁹.
+
+    Args:
+        rate: λ.
+
+    Raises:
+        MonteCarloError: Unless it is from 0 to 2.1·10⁹.
 
     Examples:
         >>> round(float(mc.Poisson(3.0).cdf(2)), 4)
@@ -159,6 +165,13 @@ class Poisson(_Count):
 
 class Binomial(_Count):
     """P(K = k) = C(n, k) pᵏ (1 − p)ⁿ⁻ᵏ, as int32 draws, for n up to 2³¹ − 2.
+
+    Args:
+        n: The number of trials.
+        p: The probability of success.
+
+    Raises:
+        MonteCarloError: Unless n is a whole number in range, and 0 ≤ p ≤ 1.
 
     Examples:
         >>> round(float(jnp.exp(mc.Binomial(10, 0.5).log_prob(5))), 4)
@@ -288,7 +301,7 @@ class _Hat(NamedTuple):
     a: Array
     b: Array
     log_height: Array
-    family: Any
+    family: PyTree  # What the log mass needs.
 
     def propose(self, first: Array, second: Array, shift: float) -> tuple[Array, Array, Array]:
         """A count, its offset from the mean, and the log mass that it needs to be accepted."""
@@ -323,7 +336,9 @@ def _binomial_log_mass(dist: Binomial, k: Array, offset: Array) -> Array:
     return stirling.binomial_log_mass(k.astype(dtype), (dist.n - k).astype(dtype), offset, dist.p)
 
 
-def _search(stream: Stream, shape: tuple[int, ...], none: Array, first: Array, drop: Any) -> Array:
+def _search(
+    stream: Stream, shape: tuple[int, ...], none: Array, first: Array, drop: Scalar
+) -> Array:
     """Inversion for a mean below 10, given P(0) and P(k + 1)/P(k) = (first − k drop)/(k + 1)."""
     tail = stream.signed_tails(shape, none.dtype)
 

@@ -17,6 +17,13 @@ from jaxmc.special.elementary import log, log1mexp, log_above
 class Uniform(Univariate):
     """The density 1/(high − low) on [low, high]. Draws lie strictly inside.
 
+    Args:
+        low: The lower bound.
+        high: The upper bound.
+
+    Raises:
+        MonteCarloError: Unless both are finite and low < high.
+
     Examples:
         >>> float(mc.Uniform(2, 6).quantile(0.25))
         3.0
@@ -63,6 +70,12 @@ class Uniform(Univariate):
 
 class Exponential(Univariate):
     """The density λ exp(−λx) for x ≥ 0, drawn by inversion as −log(1 − U)/λ.
+
+    Args:
+        rate: λ.
+
+    Raises:
+        MonteCarloError: Unless it is finite and positive.
 
     Examples:
         >>> draws = mc.Exponential(rate=2.0).sample(key, (10**6,))
@@ -118,6 +131,13 @@ class Exponential(Univariate):
 
 class Normal(Univariate):
     """The density exp(−(x − μ)²/2σ²)/(σ√(2π)), drawn by inversion.
+
+    Args:
+        loc: μ.
+        scale: σ.
+
+    Raises:
+        MonteCarloError: Unless both are finite and σ > 0.
 
     Examples:
         >>> f"{mc.Normal(0.0, 1.0).sf(10.0):.3e}"

@@ -1,7 +1,6 @@
 """The gamma distribution, and the beta and Dirichlet distributions that are ratios of it."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -28,6 +27,13 @@ class Gamma(Univariate):
 
     Draws are exact, by rejection from a cubed normal. Their derivative in a is the implicit one,
     −(∂F/∂a)/p. A draw too small for the dtype becomes its smallest positive number.
+
+    Args:
+        concentration: a.
+        rate: β.
+
+    Raises:
+        MonteCarloError: Unless both are finite and positive.
 
     Examples:
         >>> round(float(mc.Gamma(2.5, 1.0).quantile(0.5)), 4)
@@ -83,6 +89,13 @@ class Beta(Univariate):
 
     Draws lie strictly inside (0, 1), and have implicit derivatives in a and b.
 
+    Args:
+        a: The weight towards 1.
+        b: The weight towards 0.
+
+    Raises:
+        MonteCarloError: Unless both are finite and positive.
+
     Examples:
         >>> round(float(mc.Beta(2.0, 3.0).cdf(0.5)), 4)
         0.6875
@@ -132,7 +145,11 @@ class Beta(Univariate):
 class Dirichlet(Batched):
     """The density ∝ Π xᵢ^(aᵢ − 1) on the simplex, drawn as gammas divided by their sum.
 
-    The last axis of `concentration` runs over the components.
+    Args:
+        concentration: The aᵢ, with two or more components on the last axis.
+
+    Raises:
+        MonteCarloError: Unless all are finite and positive.
 
     Examples:
         >>> draws = mc.Dirichlet([1.0, 2.0, 7.0]).sample(key, (10**6,))
@@ -153,7 +170,7 @@ class Dirichlet(Batched):
         self._validate()
 
     @property
-    def _point(self) -> Any:
+    def _point(self) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(self.concentration.shape, self.concentration.dtype)
 
     def valid(self) -> Array:

@@ -1,13 +1,11 @@
 """Standard gamma draws, by rejection, with their implicit derivative in the shape."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxmc.core.derivatives import with_jvp
-from jaxmc.core.types import Shape
+from jaxmc.core.types import PyTree, Shape
 from jaxmc.distributions.retry import until_accepted
 from jaxmc.kernels.barriers import compute_if_any, materialize
 from jaxmc.kernels.packing import take
@@ -74,7 +72,7 @@ def _interpolated_log_slope(a: Array, z: Array) -> Array:
     return materialize(cubic)
 
 
-def _factor_tangent(log_factor: Array, primals: Any, tangents: Any) -> Array:
+def _factor_tangent(log_factor: Array, primals: PyTree, tangents: PyTree) -> Array:
     _, base, a = primals
     slope = _interpolated_log_slope if not a.ndim and base.size > 4 * _GRID else _log_slope
     return (
@@ -85,7 +83,7 @@ def _factor_tangent(log_factor: Array, primals: Any, tangents: Any) -> Array:
 _moving_factor = with_jvp(lambda log_factor, base, a: log_factor, _factor_tangent)
 
 
-def _cubed_normal(first: Array, second: Array, parameters: Any) -> Array:
+def _cubed_normal(first: Array, second: Array, parameters: PyTree) -> Array:
     d, spread = parameters
     w = spread * normal.quantile(first)
     log_acceptance = d * (3 * log1pmx(w) + w * w * (1.5 - w))

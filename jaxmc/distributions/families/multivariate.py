@@ -1,6 +1,6 @@
 """Elliptical distributions: a spherical draw, stretched by a matrix."""
 
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from jaxmc.core.arguments import as_floats, as_parameters, common_shape
 from jaxmc.core.marks import smooth
-from jaxmc.core.types import Shape
+from jaxmc.core.types import PyTree, Scalar
 from jaxmc.distributions.batched import Batched, formula
 from jaxmc.distributions.families.gamma_draws import gamma_parts
 from jaxmc.distributions.line import positive, strictly_between
@@ -40,7 +40,7 @@ class _Elliptical(Batched):
     _covers_space = True
     _matrix_name: ClassVar[str]
 
-    def _set_geometry(self, loc: Any, matrix: Any, **others: Any) -> list[Array]:
+    def _set_geometry(self, loc: ArrayLike, matrix: ArrayLike, **others: ArrayLike) -> list[Array]:
         name = self._matrix_name
         loc, matrix, *rest = as_floats(loc=loc, **{name: matrix}, **others)
         if matrix.ndim < 2 or not 0 < matrix.shape[-1] == matrix.shape[-2]:
@@ -56,12 +56,10 @@ class _Elliptical(Batched):
         return rest
 
     @property
-    def _point_shape(self) -> Shape:
-        return np.broadcast_shapes(self.loc.shape, self.scale_tril.shape[:-1])
-
-    @property
-    def _point(self) -> Any:
-        return jax.ShapeDtypeStruct(self._point_shape, self.loc.dtype)
+    def _point(self) -> jax.ShapeDtypeStruct:
+        batch = np.shape(getattr(self, "df", 0))
+        shape = np.broadcast_shapes(self.loc.shape, self.scale_tril.shape[:-1], (*batch, 1))
+        return jax.ShapeDtypeStruct(shape, self.loc.dtype)
 
     @property
     def _matrix(self) -> Array:
@@ -87,7 +85,7 @@ class _Elliptical(Batched):
             factor = matmul(factor, self._rotation)
         return _apply(factor, z)
 
-    def _distance_and_volume(self, x: Array, shrink: Any = 1) -> tuple[Array, Array]:
+    def _distance_and_volume(self, x: Array, shrink: Scalar = 1) -> tuple[Array, Array]:
         """The square of `shrink` times the Mahalanobis distance, and log det L."""
         lower, gaps = self.scale_tril, materialize(lambda: (x - self.loc) * shrink)
         dim = lower.shape[-1]
@@ -99,7 +97,7 @@ class _Elliptical(Batched):
         volume = jnp.log(jnp.diagonal(lower, axis1=-2, axis2=-1)).sum(axis=-1)
         return jnp.sum(z * z, axis=-1), volume
 
-    def _as_points(self, x: Any) -> Any:
+    def _as_points(self, x: ArrayLike) -> PyTree:
         x = super()._as_points(x)
         if x.shape[-1:] != self._point_shape[-1:]:
             raise ValueError(f"x must have shape (..., {self._point_shape[-1]}), not {x.shape}.")
@@ -110,6 +108,13 @@ class MultivariateNormal(_Elliptical):
     """The density ∝ exp(−(x − μ)ᵀ Σ⁻¹ (x − μ)/2), drawn as μ + L z with L Lᵀ = Σ.
 
     `from_uniform`, and so Sobol points, put the principal components on the first coordinates.
+
+    Args:
+        loc: μ.
+        cov: Σ, on the last two axes.
+
+    Raises:
+        MonteCarloError: Unless μ is finite and Σ is symmetric and positive definite.
 
     Examples:
         >>> dist = mc.MultivariateNormal([0, 0], [[1.0, 0.8], [0.8, 1.0]])
@@ -149,6 +154,14 @@ class MultivariateStudentT(_Elliptical):
 
     S = L Lᵀ is the scale matrix; the covariance is S ν/(ν − 2).
 
+    Args:
+        df: ν.
+        loc: μ.
+        scale_matrix: S, on the last two axes.
+
+    Raises:
+        MonteCarloError: Unless ν > 0, ν and μ are finite, and S is symmetric and positive definite.
+
     Examples:
         >>> dist = mc.MultivariateStudentT(10, [0, 0], jnp.eye(2))
         >>> round(float(dist.sample(key, (10**6,)).var()), 2)
@@ -165,17 +178,15 @@ class MultivariateStudentT(_Elliptical):
 
     def __init__(self, df: ArrayLike, loc: ArrayLike, scale_matrix: ArrayLike) -> None:
         (self.df,) = as_parameters(df=self._set_geometry(loc, scale_matrix, df=df)[0])
-        common_shape(df=self.df.shape, **{"the batch of loc": super()._point_shape[:-1]})
+        common_shape(
+            df=self.df.shape, **{"the batch of loc": self._replace(df=0)._point_shape[:-1]}
+        )
         self._validate()
 
     @property
     def scale_matrix(self) -> Array:
         """The scale matrix."""
         return self._matrix
-
-    @property
-    def _point_shape(self) -> Shape:
-        return np.broadcast_shapes(super()._point_shape, (*self.df.shape, 1))
 
     @property
     def _uniform_dim(self) -> int:

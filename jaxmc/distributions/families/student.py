@@ -28,6 +28,14 @@ class StudentT(Univariate):
     A draw is √(ν(U^(−2/ν) − 1)) sin(π(V − ½)) for uniforms U and V: exact, with no rejection, and
     differentiable in ν.
 
+    Args:
+        df: ν.
+        loc: The centre.
+        scale: The width.
+
+    Raises:
+        MonteCarloError: Unless all are finite, and ν and the scale are positive.
+
     Examples:
         >>> round(float(mc.StudentT(7).isf(0.025)), 4)
         2.3646

@@ -8,6 +8,7 @@ to the anchor, in which poles, heavy tails and unknown scales are all smooth.
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxmc.distributions.resample import owners
@@ -59,7 +60,7 @@ class Geometry(NamedTuple):
     distance: Array
     span: Array
 
-    def at(self, t: Array) -> Array:
+    def at(self, t: Array | np.ndarray) -> Array:
         return self.inner + self.distance * jnp.expm1(self.span * t)
 
 

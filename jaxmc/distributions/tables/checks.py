@@ -1,13 +1,13 @@
 """What a finished table shows about its function: atoms, valleys, spikes, and jumps that move."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxmc.core.layout import with_leaves
 from jaxmc.distributions.tables.cells import Cells, Halves, children, geometry_of
 from jaxmc.distributions.tables.measures import Measure
 from jaxmc.distributions.tables.refine import Partition
@@ -90,13 +90,11 @@ def unnamed_jump_moves(
 
     before, step, after = steps(measure)
     jumps = (step > _LEAST_STEP) & (before + after < step / 4) & (mass > 0) & ~cells.sliver
-    leaves, structure = jax.tree.flatten(measure)
 
-    def nudged(number: int, leaf: Any) -> Any:
-        if number not in moving:
-            return leaf
+    def nudged(number: int) -> Array:
+        leaf = jax.tree.leaves(measure)[number]
         irregular = 1.5 + np.cos((number + np.arange(leaf.size)) ** 2.0).reshape(leaf.shape)
         return leaf + _NUDGE * irregular.astype(leaf.dtype) * jnp.where(leaf == 0, 1, leaf)
 
-    moved = jax.tree.unflatten(structure, [nudged(*numbered) for numbered in enumerate(leaves)])
+    moved = with_leaves(measure, ((number, nudged(number)) for number in moving))
     return jnp.any(jumps & (steps(moved)[1] < step / 4))

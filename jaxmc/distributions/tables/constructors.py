@@ -1,7 +1,6 @@
 """`from_log_density` and `from_cdf`."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -12,12 +11,12 @@ from jax.typing import ArrayLike
 from jaxmc.core.arguments import as_count, as_floats, as_scalar, float_dtype, one_of
 from jaxmc.core.status import Status, first_fault, flag, report, union
 from jaxmc.core.transforms import is_direct, is_traced
+from jaxmc.core.types import PyTree
 from jaxmc.distributions.batched import Batched
-from jaxmc.distributions.tables.cells import halves_of
 from jaxmc.distributions.tables.checks import atoms_of, find_spike, has_valley
 from jaxmc.distributions.tables.measures import CdfMeasure, DensityMeasure, Measure
 from jaxmc.distributions.tables.refine import build
-from jaxmc.distributions.tables.table import Table
+from jaxmc.distributions.tables.table import Table, lookup_of
 from jaxmc.distributions.target import scalar_program
 from jaxmc.kernels.batching import lanes_in_turn
 from jaxmc.kernels.compiled import compiled
@@ -38,7 +37,7 @@ def from_log_density(
     high: ArrayLike,
     *,
     u_tol: float | None = None,
-    breakpoints: Any = (),
+    breakpoints: ArrayLike | Sequence[ArrayLike] = (),
     max_cells: int | None = None,
     gradient: str = "auto",
 ) -> Table:
@@ -63,6 +62,11 @@ def from_log_density(
     Returns:
         A distribution that also has `log_normalizer`, `u_error`, `ok` and `status`.
 
+    Raises:
+        MonteCarloError: If the function is no density between the bounds, or `u_tol` is not met.
+        ValueError: If `u_tol` or `max_cells` is out of range, or a derivative would miss a jump
+            that moves.
+
     Examples:
         >>> planck = mc.from_log_density(lambda x: jnp.log(x**3 / jnp.expm1(x)), 0, jnp.inf)
         >>> round(float(jnp.exp(planck.log_normalizer)), 4)  # π⁴/15
@@ -72,8 +76,8 @@ def from_log_density(
         Derflinger, Hörmann and Leydold (2010), "Random variate generation by numerical inversion
         when only the density is known".
     """
-    options = (u_tol, breakpoints, max_cells, gradient)
-    return _tabulate(DensityMeasure, "log_density", log_density, low, high, *options)
+    given = (low, high, u_tol, breakpoints, gradient)
+    return _required(_table(_recipe(DensityMeasure, "log_density", log_density, *given), max_cells))
 
 
 def from_cdf(
@@ -82,7 +86,7 @@ def from_cdf(
     high: ArrayLike,
     *,
     u_tol: float | None = None,
-    breakpoints: Any = (),
+    breakpoints: ArrayLike | Sequence[ArrayLike] = (),
     max_cells: int | None = None,
     gradient: str = "auto",
 ) -> Table:
@@ -90,8 +94,24 @@ def from_cdf(
 
     F may have kinks, and atoms above `low`. `log_prob` is the log of its slope, by autodiff, and
     at an atom that of its mass over the spacing of the floats. As a target it needs a proposal
-    with the same atoms. The upper tail is no finer than the floats near 1. The options are those
-    of `from_log_density`.
+    with the same atoms. The upper tail is no finer than the floats near 1.
+
+    Args:
+        cdf: F at one scalar.
+        low: The lower bound, which may be −inf.
+        high: The upper bound, which may be inf.
+        u_tol: The largest error in u, as for `from_log_density`.
+        breakpoints: Places of atoms that move with a differentiated parameter.
+        max_cells: The size of the table, as for `from_log_density`.
+        gradient: "pathwise" asserts that F is continuous.
+
+    Returns:
+        A distribution that also has `log_normalizer`, `u_error`, `ok` and `status`.
+
+    Raises:
+        MonteCarloError: If F falls or is not finite, or `u_tol` is not met.
+        ValueError: If `u_tol` or `max_cells` is out of range, or a derivative would miss a jump
+            that moves.
 
     Examples:
         >>> logistic = mc.from_cdf(jax.nn.sigmoid, -jnp.inf, jnp.inf)
@@ -102,37 +122,40 @@ def from_cdf(
         Hörmann and Leydold (2003), "Continuous random variate generation by fast numerical
         inversion".
     """
-    return _tabulate(CdfMeasure, "cdf", cdf, low, high, u_tol, breakpoints, max_cells, gradient)
+    given = (low, high, u_tol, breakpoints, gradient)
+    return _required(_table(_recipe(CdfMeasure, "cdf", cdf, *given), max_cells))
 
 
-def _tabulate(
+def _recipe(
     kind: type[Measure],
     name: str,
     fn: Callable[[Array], Array],
-    low: Any,
-    high: Any,
-    u_tol: float | None,
-    breakpoints: Any,
-    max_cells: int | None,
-    gradient: str,
+    low: ArrayLike,
+    high: ArrayLike,
+    u_tol: float | None = None,
+    breakpoints: ArrayLike | Sequence[ArrayLike] = (),
+    gradient: str = "auto",
 ) -> Table:
+    """A table that has its ingredients, and is not yet built."""
     dtype = float_dtype(low, high)
     if dtype == jnp.float64:  # The function's own parameters may be float32.
         dtype = float_dtype(low, high, np.zeros((), implied_dtype(name, fn)))
     low, high = as_scalar("low", low, dtype), as_scalar("high", high, dtype)
-    knots = as_floats(dtype, breakpoints=breakpoints)[0].reshape(-1)
-    tolerance = as_scalar("u_tol", _default_tolerance(low) if u_tol is None else u_tol, dtype)
+    tolerance = as_scalar(
+        "u_tol", by_precision(low, 1e-6, 1e-10) if u_tol is None else u_tol, dtype
+    )
     finest = 3 * jnp.finfo(dtype).eps
     if not is_traced(tolerance) and not finest <= tolerance <= 0.01:
         raise ValueError(f"u_tol must be from {finest:.1e} to 0.01 in {dtype}, not {u_tol}.")
-    size = _default_size(knots)
-    if max_cells is not None:
-        size = as_count("max_cells", max_cells, least=16 * (len(knots) + 2), most=2**22)
-    measure = kind(scalar_program(name, fn, jax.ShapeDtypeStruct((), dtype)))
-    asserted = one_of("gradient", gradient, ("auto", "pathwise")) == "pathwise"
-    label, growing = f"from_{name}", max_cells is None
-    table = _fitting(measure, low, high, knots, tolerance, label, asserted, size, growing)
-    return _required(table)
+    return Table._unchecked(
+        low=low,
+        high=high,
+        breakpoints=as_floats(dtype, breakpoints=breakpoints)[0].reshape(-1),
+        _measure=kind(scalar_program(name, fn, jax.ShapeDtypeStruct((), dtype))),
+        _tolerance=tolerance,
+        _asserted=one_of("gradient", gradient, ("auto", "pathwise")) == "pathwise",
+        _label=f"from_{name}",
+    )
 
 
 def restricted_table(dist: Batched, low: Array, high: Array, checked: bool = False) -> Table:
@@ -140,58 +163,41 @@ def restricted_table(dist: Batched, low: Array, high: Array, checked: bool = Fal
     first, last = (jnp.asarray(end, dist._dtype) for end in dist.support())
     low, high = jnp.where(low < first, first, low), jnp.where(high > last, last, high)
     if isinstance(dist, Table) and dist._measure.is_density:
-        measure, knots, tolerance = dist._measure, dist.breakpoints, dist._tolerance
-        asserted, size = dist._asserted, len(dist._curved)
+        recipe, size = dist._replace(low=low, high=high), len(dist._curved)
     else:
-        measure = DensityMeasure(scalar_program("dist", dist._log_prob, dist._point))
-        knots, tolerance = jnp.zeros(0, low.dtype), jnp.asarray(_default_tolerance(low), low.dtype)
-        asserted, size = False, _default_size(knots)
+        recipe = _recipe(DensityMeasure, "log_density", dist._log_prob, low, high)
+        size = _default_size(recipe)
     # Far out a log density is large, and its rounding may stand in the way of the tolerance.
-    accepted = jnp.maximum(tolerance, _RESTRICTED_TOLERANCE)
-    given = (measure, low, high, knots, tolerance, "from_log_density", asserted, size)
-    table = _fitting(*given, growing=False, accepted=accepted)
+    table = _table(recipe, size, _RESTRICTED_TOLERANCE)
     table = table._replace(status=first_fault(dist._status(), table.status))
     return _required(table) if checked else table
 
 
-def _default_tolerance(like: Array) -> float:
-    return by_precision(like, 1e-6, 1e-10)
+def _default_size(recipe: Table) -> int:
+    return by_precision(recipe.low, 512, 1024) + _CELLS_PER_KNOT * len(recipe.breakpoints)
 
 
-def _default_size(knots: Array) -> int:
-    return by_precision(knots, 512, 1024) + _CELLS_PER_KNOT * len(knots)
-
-
-def _fitting(
-    measure: Measure,
-    low: Array,
-    high: Array,
-    knots: Array,
-    tolerance: Array,
-    label: str,
-    asserted: bool,
-    size: int,
-    growing: bool,
-    accepted: Array | None = None,
-) -> Table:
-    """The table. A direct call mends it if it is `growing`, and notes what its shape rules out."""
-    limits = (tolerance, tolerance if accepted is None else accepted)
-    probes = _DIRECT_PROBES if is_direct() else _PROBES
-    table, facts = _build(measure, low, high, knots, limits, label, asserted, size, probes)
-    if is_traced(table.status) or is_traced(facts):
-        return table
-    enlarged, named = False, len(knots)
-    while growing and union(table.status) == Status.TABLE_INACCURATE:
-        spike = np.asarray(facts)[2:]
-        if np.isfinite(spike).all() and len(knots) < named + _MOST_SPIKES:
-            knots, size = jnp.append(knots, spike), size + _CELLS_PER_KNOT
-        elif enlarged:
-            break
-        else:
+def _table(recipe: Table, max_cells: int | None, accepted: float = 0.0) -> Table:
+    """Without `max_cells` a direct call mends the table. It also notes what its shape rules out."""
+    size, named = _default_size(recipe), len(recipe.breakpoints)
+    if max_cells is not None:
+        size = as_count("max_cells", max_cells, least=16 * (named + 2), most=2**22)
+    probes, enlarged = _DIRECT_PROBES if is_direct() else _PROBES, False
+    while True:
+        table, facts = _build(recipe, accepted, size, probes)
+        if is_traced(table.status) or is_traced(facts):
+            return table
+        has_atoms, may_leap, spike = np.asarray(facts)
+        mending = max_cells is None and union(table.status) == Status.TABLE_INACCURATE
+        if mending and np.isfinite(spike) and len(recipe.breakpoints) < named + _MOST_SPIKES:
+            recipe = recipe._replace(breakpoints=jnp.append(recipe.breakpoints, spike))
+            size += _CELLS_PER_KNOT
+        elif mending and not enlarged:
             enlarged, size = True, 16 * size
-        table, facts = _build(measure, low, high, knots, limits, label, asserted, size, probes)
-    has_atoms, may_leap, _ = map(bool, np.asarray(facts))
-    return table._replace(_atoms=table._atoms if has_atoms else None, _may_leap=may_leap)
+        else:
+            return table._replace(
+                _atoms=table._atoms if has_atoms else None, _may_leap=bool(may_leap)
+            )
 
 
 def _required(table: Table) -> Table:
@@ -200,53 +206,31 @@ def _required(table: Table) -> Table:
     return table._checked(table, table.status)
 
 
-@compiled("label", "asserted", "size", "probes")
-def _build(
-    measure: Measure,
-    low: Array,
-    high: Array,
-    breakpoints: Array,
-    limits: tuple[Array, Array],
-    label: str,
-    asserted: bool,
-    size: int,
-    probes: int,
-) -> tuple[Table, Array]:
+@compiled("size", "probes")
+def _build(recipe: Table, accepted: float, size: int, probes: int) -> tuple[Table, Array]:
     """The table; and whether it has atoms, whether it may have valleys, and a spike or NaN.
 
-    `limits` are the u-error to aim for, and the most to accept.
+    A u-error above the tolerance is no fault if it is `accepted`.
     """
-    stepped = not measure.is_density and bool(analyse(Measure.__call__, measure, low).jumps)
+    is_density = recipe._measure.is_density
+    stepped = not is_density and bool(analyse(Measure.__call__, recipe._measure, recipe.low).jumps)
 
-    def freeze(measure: Measure, low: Array, high: Array, knots: Array, limits: Any) -> Any:
-        halves = halves_of(low, high, knots)
-        partition = build(measure, halves, limits[0], limits[1], size)
+    def freeze(recipe: Table, accepted: float) -> tuple[dict[str, PyTree], Array]:
+        measure, halves, tolerance = recipe._measure, recipe._halves(), recipe._tolerance
+        partition = build(measure, halves, tolerance, jnp.maximum(tolerance, accepted), size)
+        cells, (mass, coefficients, curved, _), log_unit, u_error, status = partition
         # The differences of a CDF miss no mass.
-        spike = find_spike(measure, partition, halves, probes) if measure.is_density else jnp.nan
-        status = first_fault(
-            flag(~(low < high) | jnp.isnan(knots).any(), Status.INVALID_PARAMETER),
-            partition.status,
-            flag(jnp.isfinite(spike), Status.TABLE_INACCURATE),
-        )
-        mass = partition.inverse.mass
-        atoms = atoms_of(measure, partition.cells, mass) if stepped else None
+        spike = find_spike(measure, partition, halves, probes) if is_density else jnp.nan
+        invalid = ~(recipe.low < recipe.high) | jnp.isnan(recipe.breakpoints).any()
+        missed = flag(jnp.isfinite(spike), Status.TABLE_INACCURATE)
+        atoms = atoms_of(measure, cells, mass) if stepped else None
         has_atoms = atoms is not None and atoms.any()
-        valley = has_valley(
-            partition.cells, mass / mass.sum(), 1e-12 if measure.is_density else 1e-5
-        )
-        facts = jnp.array([has_atoms, has_atoms | valley, spike], low.dtype)
-        return Table.of(partition, status)._replace(_atoms=atoms), facts
+        valley = has_valley(cells, mass / mass.sum(), 1e-12 if is_density else 1e-5)
+        built = {
+            "status": first_fault(flag(invalid, Status.INVALID_PARAMETER), status, missed),
+            "_frozen": lookup_of(mass, coefficients, log_unit),
+        } | {"u_error": u_error, "_cells": cells, "_curved": curved, "_atoms": atoms}
+        return built, jnp.array([has_atoms, has_atoms | valley, spike], mass.dtype)
 
-    given = lax.stop_gradient((measure, low, high, breakpoints, limits))
-    table, facts = lanes_in_turn(freeze, 32 * size)(*given)
-    table = table._replace(
-        low=low,
-        high=high,
-        breakpoints=breakpoints,
-        _measure=measure,
-        _tolerance=given[-1][0],
-        _asserted=asserted,
-        _label=label,
-        _may_leap=True,
-    )
-    return table, facts
+    built, facts = lanes_in_turn(freeze, 32 * size)(*lax.stop_gradient((recipe, accepted)))
+    return recipe._replace(**built, _may_leap=True), facts

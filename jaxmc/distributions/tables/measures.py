@@ -1,7 +1,7 @@
 """The mass in each cell of a table, from a log density or from a CDF."""
 
 import functools
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -206,11 +206,11 @@ def log_positive(x: Array) -> Array:
     return jnp.where(x > 0, log(jnp.where(x > 0, x, 1)), -jnp.inf)
 
 
-def _nodes(cells: Cells, geometry: Geometry, t: Any) -> Array:
+def _nodes(cells: Cells, geometry: Geometry, t: np.ndarray) -> Array:
     return jnp.where((t == 1) & ~cells.sliver, cells.outer, geometry.at(t))
 
 
-def _log_heights(raw: Array, x: Array, geometry: Geometry, t: Any, used: Array) -> Array:
+def _log_heights(raw: Array, x: Array, geometry: Geometry, t: np.ndarray, used: Array) -> Array:
     """The log density of the cell's coordinate at the rounded nodes; −inf where undefined."""
     logs = raw + log(abs(x - geometry.anchor))
     return jnp.where(used & (logs < jnp.inf) & ((t >= 0) | (x != geometry.anchor)), logs, -jnp.inf)

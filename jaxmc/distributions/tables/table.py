@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from jaxmc.core.derivatives import moving_leaves, poison, tangent_of, with_jvp
 from jaxmc.core.printing import parameter_text
-from jaxmc.core.types import Mask, Scalar, Shape
+from jaxmc.core.types import Mask, Scalar
 from jaxmc.distributions.batched import evaluate, formula
 from jaxmc.distributions.leaps import Leaping
 from jaxmc.distributions.line import just_below, on_support
@@ -16,7 +16,6 @@ from jaxmc.distributions.tables.cells import Cells, Halves, geometry_of, halves_
 from jaxmc.distributions.tables.checks import unnamed_jump_moves
 from jaxmc.distributions.tables.fit import fit
 from jaxmc.distributions.tables.measures import Measure, log_positive
-from jaxmc.distributions.tables.refine import Partition
 from jaxmc.kernels.barriers import materialize
 from jaxmc.kernels.compiled import compiled
 from jaxmc.kernels.packing import take
@@ -70,23 +69,9 @@ class Table(Leaping):
     _curved: Array
     _frozen: Lookup
     _asserted: bool
-    _label: str
     _tolerance: Array
     _atoms: Any  # Which cells hold an atom; None if the function cannot have any.
     _may_leap: bool = True
-
-    @classmethod
-    def of(cls, partition: Partition, status: Array) -> "Table":
-        frozen = lookup_of(
-            partition.inverse.mass, partition.inverse.coefficients, partition.log_unit
-        )
-        return cls._unchecked(
-            u_error=partition.u_error,
-            status=status,
-            _cells=partition.cells,
-            _curved=partition.inverse.curved,
-            _frozen=frozen,
-        )
 
     @property
     def ok(self) -> Array:
@@ -105,20 +90,8 @@ class Table(Leaping):
         return f"{self._label}({', '.join(shown)})"
 
     @property
-    def _name(self) -> str:
-        return self._label
-
-    @property
-    def _point_shape(self) -> Shape:
-        return ()
-
-    @property
-    def _point(self) -> Any:
+    def _point(self) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((), self.low.dtype)
-
-    @property
-    def _dtype(self) -> Any:
-        return self.low.dtype
 
     def _status(self) -> Array:
         return self.status
@@ -262,7 +235,7 @@ def _solve(coefficients: list[Array], t: Array) -> Array:
     """The τ in [0, 1] at which a cell's polynomial, which is nearly the identity, equals t."""
     slopes = [(k + 1) * c for k, c in enumerate(coefficients)]
 
-    def newton(_: Any, share: Array) -> Array:
+    def newton(_: Array, share: Array) -> Array:
         share -= (share * polynomial(coefficients, share) - t) / polynomial(slopes, share)
         return jnp.where(share < 0, 0, jnp.where(share > 1, 1, share))
 
