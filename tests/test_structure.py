@@ -34,7 +34,10 @@ def test_functions_list_their_arguments_results_and_errors(function):
 @pytest.mark.parametrize(
     ("pattern", "home"),
     [
-        (r"default_backend|lax.platform_dependent|lax.optimization_barrier|compiler_options", "kernels"),
+        (
+            r"default_backend|lax.platform_dependent|lax.optimization_barrier|compiler_options",
+            "kernels",
+        ),
         (r"make_jaxpr|\.eqns|\.invars|\.outvars", "tracing"),
         (r"""== ["'](mc|antithetic|sobol)["']|isinstance\(.*(Sobol|Antithetic)""", "points"),
         (r"isinstance\(.*\b(Mean|WeightedMean|LogMean|Ratio|Bound)\b", "statistics"),

@@ -13,6 +13,7 @@ from jaxmc.core.arguments import elements
 from jaxmc.core.derivatives import poison
 from jaxmc.core.types import PyTree
 from jaxmc.kernels.batching import in_batches, in_long_rows, in_place
+from jaxmc.kernels.compiled import compiled
 from jaxmc.kernels.sizes import LONG_LOOP, vector_length
 from jaxmc.points.stream import Stream
 from jaxmc.tracing.columns import by_columns
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from jaxmc.distributions.batched import Batched
 
 
+@compiled("n")
 def draw(dist: "Batched", uniforms: Stream | Array, n: int) -> PyTree:
     """One batch of n points: independent ones from a stream, or those of these signed tails."""
 

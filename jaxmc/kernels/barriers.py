@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxmc.core.types import Mask, Scalar, T
+from jaxmc.kernels.compiled import compiled
 
 
 def compute_if_any(needed: Mask, fn: Callable[[], T]) -> T:
@@ -25,13 +26,14 @@ def materialize(fn: Callable[[], T]) -> T:
     return _or_zeros(opaque(jnp.bool_(True)), fn)
 
 
+@compiled()
 def opaque(constant: jax.Array) -> jax.Array:
     """A constant whose value only the CPU's compiler does not know."""
     return lax.platform_dependent(constant, cpu=lax.optimization_barrier, default=lambda x: x)
 
 
 def _or_zeros(condition: jax.Array, fn: Callable[[], T]) -> T:
-    traced_once = jax.jit(lambda: fn())
+    traced_once = jax.jit(lambda: fn(), inline=True)
     zeros = functools.partial(jax.tree.map, jnp.zeros_like, jax.eval_shape(traced_once))
     return lax.cond(condition, traced_once, zeros)
 

@@ -4,9 +4,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxmc.kernels.barriers import materialize
+from jaxmc.kernels.compiled import compiled
 from jaxmc.kernels.sizes import round_to
 
 
+@compiled()
 def positions(mask: Array) -> tuple[Array, Array]:
     """The indices of the true entries, at the front of an array; and their number.
 

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxmc.kernels.barriers import materialize
+from jaxmc.kernels.compiled import compiled
 from jaxmc.kernels.fixed_point import high_product
 from jaxmc.kernels.sizes import pad_to_vector_width
 
@@ -35,6 +36,7 @@ def philox(key: Sequence[Word], counter: Sequence[Word]) -> tuple[Array, ...]:
     return c0, c1, c2, c3
 
 
+@compiled("size", "bits", "convert")
 def philox_words(
     key: Sequence[Array],
     path: Sequence[Word],

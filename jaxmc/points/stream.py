@@ -57,7 +57,7 @@ class Stream(Node):
 
     def words(self, shape: Shape, bits: int = 32) -> Array:
         """Random unsigned words of 32 or 64 bits."""
-        return philox_words(self.key, self.path, math.prod(shape), bits, lambda x: x).reshape(shape)
+        return philox_words(self.key, self.path, math.prod(shape), bits, jnp.asarray).reshape(shape)
 
     def signed_tails(self, shape: Shape, dtype: DTypeLike) -> Array:
         """Independent signed tails."""

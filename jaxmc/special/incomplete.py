@@ -11,6 +11,7 @@ from jax.scipy.special import digamma
 from jaxmc.core.derivatives import elementwise
 from jaxmc.core.types import Mask
 from jaxmc.kernels.barriers import compute_if_any, materialize
+from jaxmc.kernels.compiled import compiled
 from jaxmc.special import stirling
 from jaxmc.special.elementary import by_precision, gauss_legendre, log, log1mexp, log1pmx
 
@@ -96,6 +97,7 @@ def _by_series(point: _Point, needed: Array) -> Array:
     return a * (point.log_x - slope) - jnp.log1p(a / b) + jnp.log1p(a * total)
 
 
+@compiled()
 def _log_lower(a: Array, b: Array, z: Array) -> Array:
     point = _Point(a, b, z)
     large = jnp.minimum(point.a, point.b) > _LARGE
@@ -109,6 +111,7 @@ def _log_lower(a: Array, b: Array, z: Array) -> Array:
     return jnp.where(point.flipped, log1mexp(near), near)
 
 
+@compiled()
 def log_density(a: Array, b: Array, z: Array) -> tuple[Array, Array]:
     """The log density of z, and its slope."""
     point = _Point(a, b, z)

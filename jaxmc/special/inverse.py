@@ -4,12 +4,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxmc.core.derivatives import implicit
+from jaxmc.kernels.compiled import compiled
 from jaxmc.special import incomplete, normal
 from jaxmc.special.elementary import by_precision
 
 _MOST_STEPS = 50
 
 
+@compiled()
 def _solve(a: Array, b: Array, target: Array) -> Array:
     """The z with log P(Z ≤ z) = target, for a tail of at most ½."""
     left, right = 1 / jnp.maximum(a, 0.7), 1 / jnp.maximum(b, 0.7)

@@ -9,6 +9,7 @@ from jax.scipy.special import log_ndtr
 from jaxmc.core.derivatives import with_jvp
 from jaxmc.kernels.barriers import compute_if_any, divide
 from jaxmc.kernels.batching import in_long_rows
+from jaxmc.kernels.compiled import compiled
 from jaxmc.special.elementary import LOG_TWO_PI, by_precision, log, polynomial
 
 # Numerator and denominator for the centre, the tail and the far tail.
@@ -51,6 +52,7 @@ def log_pdf(z: Array) -> Array:
     return -0.5 * z * z - 0.5 * LOG_TWO_PI
 
 
+@compiled()
 def _distance(tail: Array, log_tail: Array) -> Array:
     """|z| for a tail probability up to ½, down to about 1e-300."""
     centre, near, far = by_precision(tail, _SINGLE, _DOUBLE)

@@ -13,6 +13,7 @@ from jaxmc.core.estimate import keeps_covariance, rounding, split_covariance
 from jaxmc.core.status import Status, first_fault, flag
 from jaxmc.core.types import Mask, Scalar
 from jaxmc.kernels.barriers import materialize
+from jaxmc.kernels.compiled import compiled
 from jaxmc.kernels.sums import block_count, block_extremes, matmul
 from jaxmc.kernels.tables import outputs_in, per_draw, per_output
 from jaxmc.points.point_set import Layout
@@ -57,6 +58,7 @@ class Mean(Statistic[Moments, Summary]):
             layout.batches > _PLAIN_ADDITIONS,
         )
 
+    @compiled("self")
     def summarize(self, terms: Terms, index: Array) -> Moments:
         moments = self._tally(terms)._replace(cancelled=terms.cancelled)
         if self.compensated:
@@ -87,6 +89,7 @@ class Mean(Statistic[Moments, Summary]):
         summands = self._summands(weights, values, state.frame.centre, terms)
         return self._add_up(summands, state.frame, weights, terms)
 
+    @compiled("self")
     def finalize(self, state: Moments, run: Run) -> Summary:
         frame, sums = lax.stop_gradient(state.frame), state.sums
         centre, unit, total = frame.centre, frame.divisor, self._total(sums, run.summed)
@@ -108,7 +111,7 @@ class Mean(Statistic[Moments, Summary]):
             # Replicates agree too well when all miss the same thing: the tail beyond the largest
             # term, or the odd point that a jump moves in or out.
             k = jnp.clip(verdict.shape[: len(mean)], 0, INFINITE_VARIANCE)
-            peaks = _UNSEEN_TAIL * k / (1 - k) + run.outputs.jumps
+            peaks = _UNSEEN_TAIL * k / (1 - k) + run.jumps
             unseen = peaks * verdict.peak / unit / lax.stop_gradient(total)
             error, df = safe_sqrt(error**2 + unseen**2), jnp.full_like(df, self.replicates - 1)
         mean, error = self._unframed(frame, shift, error, floor, run.root)

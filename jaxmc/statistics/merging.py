@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxmc.core.derivatives import safe_denominator
+from jaxmc.kernels.compiled import compiled
 from jaxmc.statistics.moments import Frame, Moments, Sums, shifted_second
 
 
@@ -23,6 +24,7 @@ def no_moments(like: Moments) -> Moments:
     )
 
 
+@compiled()
 def merge_moments(a: Moments, b: Moments) -> Moments:
     """The moments of both sets of terms, in a frame that suits them all."""
     log_scale = jnp.maximum(a.frame.log_scale, b.frame.log_scale)

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from jaxmc.core.arguments import elements
+from jaxmc.core.node import Node
 from jaxmc.core.types import Mask, PyTree, Scalar
 from jaxmc.kernels.barriers import materialize
 
@@ -52,13 +53,18 @@ class Outputs(NamedTuple):
         return cls(spec, np.ones(elements(spec), bool), stepped)
 
 
-class Run(NamedTuple):
-    """What `finalize` knows besides the state."""
+class Run(Node):
+    """What `finalize` knows besides the state.
 
-    outputs: Outputs
-    most: int  # The terms that there may be.
-    summed: Array  # Those that there were.
-    root: Scalar = 1  # The result is to be multiplied by root², which need not fit the dtype.
+    Of the `most` terms that there may be, it `summed` this many. The result is to be multiplied by
+    root², which need not fit the dtype.
+    """
+
+    _static = ("most", "stepped", "jumps")
+
+    def __init__(self, outputs: Outputs, most: int, summed: Array, root: Scalar = 1) -> None:
+        _, self.random, self.stepped, self.jumps = outputs
+        self.most, self.summed, self.root = most, summed, root
 
 
 @dataclass(frozen=True)

@@ -43,7 +43,7 @@ def judge(
 
     Terms that stay within `level` of it count as equal.
     """
-    rows, outputs = len(mean), run.outputs
+    rows = len(mean)
     peak = _deviation(
         moments.highest.max(axis=1).ravel(), moments.lowest.min(axis=1).ravel(), middle
     )
@@ -73,7 +73,7 @@ def judge(
     no_variance |= hopeless[len(deviations) :].any()
 
     # Equal terms are believed of a constant, and of a smooth integrand that is not zero.
-    flat, believed = outputs.random & (peak <= level), mean != 0
+    flat, believed = run.random & (peak <= level), mean != 0
     heavy, unseen = tail.heavy.any(), jnp.zeros_like(mean)
     if moments.cancelled is not None:
         weights = moments.sums.weights
@@ -86,7 +86,7 @@ def judge(
         unseen = jnp.where(symmetric, gap / 2, rounding(gap) * run.summed)
         flat, believed = flat | symmetric, believed | symmetric
         heavy, no_variance = heavy | no_mean.any(), no_variance | no_mean
-    no_hits = flat & (~believed | outputs.stepped)
+    no_hits = flat & (~believed | run.stepped)
     status = flag(heavy, Status.HEAVY_TAIL)
     status |= flag(tail.sparse.any() | no_hits.any(), Status.TOO_FEW_HITS)
     hits = jnp.where(no_hits, 0, jnp.where(flat | (peak == 0), jnp.inf, hits)).min()

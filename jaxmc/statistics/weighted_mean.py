@@ -37,8 +37,7 @@ class WeightedMean(Mean):
 
     def _judge(self, run: Run, state: Moments, mean: Array, spread: Array, ess: Array) -> Verdict:
         # Equal terms mean a perfect proposal, whatever steps f has.
-        run = run._replace(outputs=run.outputs._replace(stepped=False))
-        return super()._judge(run, state, mean, spread, ess)
+        return super()._judge(run._replace(stepped=False), state, mean, spread, ess)
 
     def _root(self, frame: Frame) -> Scalar:
         return jnp.exp(frame.log_scale / 2)

@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxmc.distributions.resample import owners
+from jaxmc.kernels.compiled import compiled
 from jaxmc.kernels.packing import take
 from jaxmc.special.elementary import by_precision
 
@@ -64,6 +65,7 @@ class Geometry(NamedTuple):
         return self.inner + self.distance * jnp.expm1(self.span * t)
 
 
+@compiled()
 def halves_of(low: Array, high: Array, breakpoints: Array) -> Halves:
     # Floats are densest at 0, so 0 is a knot, unless it is one already.
     zero = jnp.where(jnp.any(breakpoints == 0), low, 0)
@@ -106,6 +108,7 @@ def motion_of(cells: Cells, halves: Halves) -> tuple[Array, Array]:
     return take(shift, cells.half), take(stretch - lax.stop_gradient(stretch), cells.half)
 
 
+@compiled("size")
 def scan(halves: Halves, size: int) -> Cells:
     """`size` cells that cover every float: finest near distance 1, or near a segment's middle."""
     counts = jnp.where(halves.live, size // jnp.maximum(halves.live.sum(dtype=jnp.int32), 1), 0)
@@ -122,6 +125,7 @@ def scan(halves: Halves, size: int) -> Cells:
     return Cells(half, inner, outer, place == 0, used)
 
 
+@compiled()
 def split(cells: Cells, halves: Halves, counts: Array) -> Cells:
     """Each cell cut into `counts` parts; a count of 0 drops it."""
     parent, place, count, used = children(counts, cells.half, len(counts))

@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from jaxmc.distributions.tables.measures import Masses
 from jaxmc.kernels.barriers import materialize
+from jaxmc.kernels.compiled import compiled
 from jaxmc.kernels.sums import over_rows
 from jaxmc.special.elementary import by_precision, polynomial
 
@@ -22,6 +23,7 @@ class Inverse(NamedTuple):
     error: Array
 
 
+@compiled()
 def fit(masses: Masses, curved: Array | None = None) -> Inverse:
     """The inverse in each cell. Pass `curved` to repeat an earlier fit's choices."""
     total = masses.cumulative[-1]
