@@ -10,25 +10,26 @@ from hypothesis import settings
 
 import jaxmc
 
-OPTIMISED = {
-    *("test_stream", "test_sobol", "test_families", "test_tails", "test_categorical"),
-    *("test_table_sweep", "test_drawing", "test_arrays", "test_calibration"),
-}
-
-# The tests mostly compile, and JAX 0.10 still has an older code generator that does so three times
-# as fast. Any XLA_FLAGS in the environment, even empty ones, bring back the one that users get.
-QUICK = "--xla_cpu_use_fusion_emitters=false" if jax.__version_info__ < (0, 11) else ""
-os.environ.setdefault("XLA_FLAGS", f"--xla_cpu_parallel_codegen_split_count=1 {QUICK}")
 jax.config.update("jax_num_cpu_devices", 8)
-jax.config.update("jax_traceback_in_locations_limit", 0)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--as-shipped", action="store_true", help="compile as for users, slowly")
+
+
 def pytest_configure(config):
     """Workers, modules and later runs share their compiled programs, until `--cache-clear`."""
+    config.addinivalue_line("markers", "heavy: runs for longer than it compiles")
     jax.config.update("jax_compilation_cache_dir", str(config.cache.mkdir("jax")))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    jax.config.update("jax_traceback_in_locations_limit", 0)
+    if not config.getoption("as_shipped"):
+        flags = [os.environ.get("XLA_FLAGS", ""), "--xla_cpu_parallel_codegen_split_count=1"]
+        if jax.__version_info__ < (0, 11):  # Its older code generator is three times as fast.
+            flags.append("--xla_cpu_use_fusion_emitters=false")
+        os.environ["XLA_FLAGS"] = " ".join(flags).strip()
 
 
 def pytest_collection_finish():
@@ -59,10 +60,13 @@ def dtype(request):
     yield from _with_x64(request.param == "float64")
 
 
-@pytest.fixture(autouse=True, scope="module")
+@pytest.fixture(autouse=True)
 def _compile_to_suit(request):
-    """The tests mostly compile. Those that are not about rounding skip LLVM's optimiser."""
-    optimised = request.path.stem in OPTIMISED
+    optimised = request.config.getoption("as_shipped") or request.node.get_closest_marker("heavy")
     jax.config.update("jax_disable_most_optimizations", not optimised)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _release_programs():
     yield
     jax.clear_caches()  # Thousands of live programs would exhaust the process's memory maps.

@@ -21,6 +21,7 @@ plugins:
 nav:
   - index.md
   - sampling.md
+  - custom.md
   - estimating.md
   - adaptation.md
   - gradients.md

@@ -42,7 +42,11 @@ def assert_mean(replicates, truth, most_error=np.inf):
 
 
 def assert_gradient(of_key_and_parameter, at, truth, most_error, replicates=32):
-    slopes = jax.vmap(jax.grad(of_key_and_parameter, argnums=1), (0, None))(keys(replicates), at)
+    slope = jax.jit(jax.grad(of_key_and_parameter, argnums=1))
+    if replicates > 64:
+        slopes = jax.vmap(slope, (0, None))(keys(replicates), at)
+    else:  # Batching a derivative takes longer than a few calls do.
+        slopes = [slope(key, at) for key in keys(replicates)]
     assert_mean(slopes, truth, most_error)
 
 

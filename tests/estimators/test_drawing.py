@@ -49,6 +49,7 @@ def test_weighted_variances_are_the_closed_forms():
         assert estimate.ess == approx(n / square, rel=0.005)
 
 
+@pytest.mark.heavy
 def test_ten_billion_draws_in_float32():
     estimate = mc.expectation(KEY, lambda u: u, mc.Uniform(0, 1), n=10**10)
     assert_near(estimate, 0.5)
@@ -193,6 +194,7 @@ ESTIMATORS = {
         ("importance", "sobol"),
     ],
 )
+@pytest.mark.heavy
 def test_intervals_cover_without_false_alarms(name, method):
     run, truth = ESTIMATORS[name]
     runs = jax.vmap(lambda key: run(key, n=10**4, method=method))(keys(3000))
@@ -226,6 +228,7 @@ def test_sobol_errors_fall_faster_and_batches_change_nothing(x64):
     assert run(2**12, batch_size=256).value == approx(small.value, rel=1e-13)
 
 
+@pytest.mark.heavy
 def test_control_variates():
     runs = jax.vmap(
         lambda key: mc.integrate(key, jnp.exp, 0, 2, n=10**4, control=(lambda x: x, 2))
@@ -241,6 +244,7 @@ def test_control_variates():
         assert_near(estimate, 5, 1e-5)
 
 
+@pytest.mark.heavy
 def test_stopping_at_a_tolerance():
     run = jax.jit(
         jax.vmap(lambda key, rtol: mc.integrate(key, bell, 0, 1, n=10**7, rtol=rtol), (0, None))
@@ -260,6 +264,7 @@ def test_stopping_at_a_tolerance():
     assert sobol.n < 10**7
 
 
+@pytest.mark.heavy
 def test_a_lucky_small_variance_does_not_stop_a_run():
     runs = jax.vmap(
         lambda key: mc.integrate(key, lambda u: 1 + 1e4 * (u < 1e-5), 0, 1, n=10**7, rtol=0.05)

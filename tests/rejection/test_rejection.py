@@ -96,6 +96,7 @@ def test_a_bound_that_the_search_missed_is_raised():
     assert_mean(abs(runs.samples.ravel() - 0.3) < 5e-6, 5e-5)
 
 
+@pytest.mark.heavy
 def test_one_in_a_million_accepts_nothing_far_out():
     scale = 7.98e-7
     log_m = np.log(2 / scale) - LOG_ROOT_TWO_PI

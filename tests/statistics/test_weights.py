@@ -65,6 +65,7 @@ def test_ess_by_column():
     np.testing.assert_allclose(mc.ess(logs + 200), w.sum(0) ** 2 / (w**2).sum(0), rtol=1e-4)
 
 
+@pytest.mark.heavy
 def test_the_streaming_tail_shape_finds_the_true_one():
     def run(key, k):
         return mc.integrate(
@@ -81,6 +82,7 @@ def test_the_streaming_tail_shape_finds_the_true_one():
         mc.mean(mc.StudentT(1).sample(KEY, 10**4))
 
 
+@pytest.mark.heavy
 def test_many_outputs_raise_no_false_alarm():
     runs = jax.vmap(
         lambda key: mc.expectation(key, jnp.exp, mc.Normal(jnp.zeros(300), 0.8), n=10**4)
