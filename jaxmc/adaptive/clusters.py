@@ -102,11 +102,9 @@ class StudentMixture(Fitted):
         (locs, trils), dim = self._with_broad(), self._dim
         k = choose_component(defended(self.weights), tails[:, -1])
         half_chi = -sum(log_above(tails[:, dim + j]) for j in range(_DF // 2))
-        z = materialize(
-            lambda: normal.quantiles(tails)[:, :dim] * jnp.sqrt(_DF / 2 / half_chi)[:, None]
-        )
+        z = normal.quantiles(tails)[:, :dim] * jnp.sqrt(_DF / 2 / half_chi)[:, None]
         moved = matmul(z, trils.reshape(-1, dim).T).reshape(-1, dim)
-        rows = materialize(lambda: take(locs, k) + take(moved, jnp.arange(len(k)) * len(locs) + k))
+        rows = take(locs, k) + take(moved, jnp.arange(len(k)) * len(locs) + k)
         return unflatten(rows, self._point)
 
     def factored(self) -> _Factors:
@@ -126,11 +124,7 @@ class StudentMixture(Fitted):
         parts, totals, sizes = responsibilities(fitted.logs_at(squares), weights)
         pull = materialize(lambda: parts * (_DF + self._dim) / (_DF + squares))
         trust = (sizes / (sizes + self._dim + 2))[:, None]
-        pulled = materialize(
-            lambda: (
-                z * (pull * trust / jnp.maximum(pull.sum(axis=1, keepdims=True), 1e-30))[..., None]
-            )
-        )
+        pulled = z * (pull * trust / jnp.maximum(pull.sum(axis=1, keepdims=True), 1e-30))[..., None]
         # Scatter about the old centre stretches a component along its way, so that it does not
         # shrink to nothing before it arrives.
         scatter = matmul(pulled.mT, z) + (1 - trust + 1e-4)[..., None] * jnp.eye(self._dim)

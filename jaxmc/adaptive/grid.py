@@ -74,14 +74,13 @@ class Grid(Fitted):
         masses = jnp.concatenate([self.masses, widths[None]])
         starts = (jnp.cumsum(masses, axis=2) - masses).ravel()
         axis = jnp.arange(axes, dtype=jnp.int32)
-        u = materialize(lambda: to_unit(signed[:, :-1]))
+        u = to_unit(signed[:, :-1]).ravel()
         row = materialize(
             lambda: (
                 (choose_component(defended(self.weights), signed[:, -1])[:, None] * axes + axis)
                 * bins
             )
         ).ravel()
-        u = u.ravel()
         cell = last_index(lambda index: take(starts, row + index) <= u, bins, u.shape)
 
         def within() -> Array:
@@ -112,12 +111,9 @@ class Grid(Fitted):
     def component_logs(self, cells: Array) -> Array:
         """The log of each fitted component's weight times its density in the unit cube."""
         heights = jnp.log(self.masses / jnp.diff(self.edges)).reshape(len(self.masses), -1)
-        gathered = materialize(lambda: [take(table, cells.ravel()) for table in heights])
-        parts = list(zip(gathered, jnp.log(defended(self.weights)[:-1]), strict=True))
-        sums = materialize(
-            lambda: [over_rows(jnp.add, g.reshape(cells.shape)) + w for g, w in parts]
-        )
-        return materialize(lambda: jnp.stack(sums))
+        gathered = (take(table, cells.ravel()).reshape(cells.shape) for table in heights)
+        parts = zip(gathered, jnp.log(defended(self.weights)[:-1]), strict=True)
+        return jnp.stack([over_rows(jnp.add, logs) + weight for logs, weight in parts])
 
     def log_unit_density(self, cells: Array) -> Array:
         logs = self.component_logs(cells)

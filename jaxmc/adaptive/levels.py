@@ -220,10 +220,8 @@ def fit(
     With `tolerances`, which are rtol and atol, the fit ends as soon as it stops gaining.
     """
     fit_key, run_key = jax.random.split(key)
-    stream, (limit, dist, tolerances) = (
-        Stream(fit_key),
-        lax.stop_gradient((limit, dist, tolerances)),
-    )
+    stream = Stream(fit_key)
+    limit, dist, tolerances = lax.stop_gradient((limit, dist, tolerances))
 
     def margins(z: Array) -> Array:
         return materialize(lambda: jax.vmap(limit)(dist._from_normal(z)).astype(z.dtype))

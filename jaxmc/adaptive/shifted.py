@@ -108,22 +108,22 @@ class ShiftedNormals(Fitted):
 
     def _transform(self, tails: Array) -> Array:
         weights, locs, scales = self._with_broad()
-        k = jnp.minimum(choose_component(weights, materialize(lambda: tails[:, -1])), self.count)
-        z = materialize(lambda: normal.quantiles(tails))[:, :-1]
+        k = jnp.minimum(choose_component(weights, tails[:, -1]), self.count)
+        z = normal.quantiles(tails)[:, :-1]
         return materialize(lambda: take(locs, k) + take(scales, k)[:, None] * z)
 
     def _squares(self, rows: Array) -> Callable[[Array], Array]:
         """From locations to their squared distances from the rows: (locations, draws)."""
         if self._dim <= _FEW_DIMENSIONS:
-            columns = materialize(lambda: list(rows.T))
+            columns = list(rows.T)
             return lambda locs: sum((x - locs[:, j, None]) ** 2 for j, x in enumerate(columns))  # type: ignore[return-value]
-        own = materialize(lambda: (rows * rows).sum(axis=1))
+        own = (rows * rows).sum(axis=1)
         return lambda locs: own - 2 * matmul(locs, rows.T) + (locs * locs).sum(axis=1)[:, None]
 
     def _logs(self, weights: Array, squares: Array, scales: Array) -> Array:
         """The log of each component's weight times its density."""
         heights = jnp.log(weights) - self._dim * (jnp.log(scales) + LOG_TWO_PI / 2)
-        return materialize(lambda: heights[:, None] - squares * (0.5 / scales**2)[:, None])
+        return heights[:, None] - squares * (0.5 / scales**2)[:, None]
 
     def log_densities(self, rows: Array) -> tuple[Array, Array]:
         """The log density of the fitted components alone, and that of the whole mixture."""
@@ -131,8 +131,7 @@ class ShiftedNormals(Fitted):
 
         def add(first: Array, total: Array) -> Array:
             weights, locs, scales = block_of((self.weights, self.locs, self.scales), first)
-            logs = self._logs(weights, squares(locs), scales)
-            return jnp.logaddexp(total, materialize(lambda: logsumexp_rows(logs)))
+            return jnp.logaddexp(total, logsumexp_rows(self._logs(weights, squares(locs), scales)))
 
         fitted = over_blocks(self.count, add, jnp.full(len(rows), -jnp.inf, self._dtype))
         wide = self._logs(broad[0], squares(broad[1]), broad[2])[0]
@@ -149,10 +148,10 @@ class ShiftedNormals(Fitted):
         def of_block(first: Array, new: tuple[Array, ...]) -> tuple[Array, ...]:
             old = (self.weights, self.locs, self.scales, self.floors)
             shares, locs, scales, floors = block_of(old, first)
-            gaps = materialize(lambda: squares(locs))
-            claims = materialize(lambda: jnp.exp(self._logs(shares, gaps, scales) - fitted))
+            gaps = squares(locs)
+            claims = jnp.exp(self._logs(shares, gaps, scales) - fitted)
             totals = matmul(claims, weights)
-            parts = materialize(lambda: claims * weights / safe_denominator(totals)[:, None])
+            parts = claims * weights / safe_denominator(totals)[:, None]
             # Faint claims on the draws of another region must not pull a component out of its own.
             hits = matmul(claims, counted)
             sizes = jnp.minimum(

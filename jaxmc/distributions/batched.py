@@ -125,6 +125,7 @@ class Batched(Distribution, Density):
         return f"{self._name}({', '.join(shown)})"
 
     def _compilable(self) -> "Batched":
+        """What its public methods run on."""
         return self
 
     def _univariate(self) -> "Univariate | None":

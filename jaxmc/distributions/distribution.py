@@ -65,7 +65,7 @@ class Distribution(Node):
             ValueError: If they would not fit in memory, or the mesh does not divide them.
             MonteCarloError: If a parameter is invalid. Under `jit` the draws are NaN instead.
         """
-        return self._compilable().sample(key, shape, mesh=mesh)
+        return _traced_map(self).sample(key, shape, mesh=mesh)
 
     def log_prob(self, x: PyTree) -> Array:
         """The log density, which is −inf outside the support.
@@ -95,7 +95,7 @@ class Distribution(Node):
             TypeError: If the distribution is not a transform of a fixed number of uniforms.
             ValueError: If `u` has another shape.
         """
-        return self._compilable().from_uniform(u)
+        return _traced_map(self).from_uniform(u)
 
     def from_normal(self, z: ArrayLike) -> PyTree:
         """The point T(Φ(z)), without rounding Φ(z) to 1.
@@ -110,10 +110,12 @@ class Distribution(Node):
             TypeError: If the distribution is not a transform of a fixed number of normals.
             ValueError: If `z` has another shape.
         """
-        return self._compilable().from_normal(z)
+        return _traced_map(self).from_normal(z)
 
-    def _compilable(self) -> "Distribution":
-        """What the inherited methods run on: the subclass's own, traced as they are now."""
-        from jaxmc.distributions.adapter import Foreign  # It is a subclass.
 
-        return Foreign("self", self, members=())
+
+def _traced_map(dist: Distribution) -> Distribution:
+    """What the inherited methods run on: the subclass's own map, traced as it is now."""
+    from jaxmc.distributions.adapter import Foreign  # It is a subclass.
+
+    return Foreign("self", dist, members=())

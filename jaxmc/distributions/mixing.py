@@ -7,7 +7,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxmc.core.marks import smooth
-from jaxmc.kernels.barriers import materialize
 from jaxmc.kernels.search import cell_of
 from jaxmc.special.elementary import log
 
@@ -19,7 +18,7 @@ def choose_component(probs: Array, tail: Array) -> Array:
     """The component that each signed tail picks. A rare one at either end keeps its rate."""
     below, above = jnp.cumsum(probs), lax.cumsum(probs, reverse=True)
     if len(probs) > _FEW:
-        entry = cell_of(materialize(lambda: jnp.concatenate([-above, below - probs])), tail)
+        entry = cell_of(jnp.concatenate([-above, jnp.zeros(1, below.dtype), below[:-1]]), tail)
         return jnp.where(entry < len(probs), entry, entry - len(probs))
     chosen = jnp.zeros(tail.shape, jnp.int32)
     for k in range(1, len(probs)):

@@ -66,6 +66,6 @@ def _owner(cls: type, name: str) -> type | None:
     """The class whose own body defines the method."""
     for base in cls.__mro__:
         member = vars(base).get(name)
-        if callable(member) and member is not Distribution.sample:
+        if member not in (None, Distribution.sample) and not isinstance(member, _Withdrawn):
             return base
     return None

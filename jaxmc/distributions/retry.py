@@ -27,7 +27,6 @@ def until_accepted(
     """
     size, width = math.prod(shape), math.prod(shape[1:])
     chunk = min(size, max(64, pad_to_vector_width(size // 64)))
-    parameters = materialize(lambda: parameters)
 
     def try_all(stream: Stream, parameters: PyTree, shape: Shape) -> Array:
         first, second = (stream.fold(i).signed_tails(shape, dtype) for i in (0, 1))
@@ -44,9 +43,7 @@ def until_accepted(
         bottom = jnp.maximum(count - chunk, 0)
         index = materialize(lambda: lax.dynamic_slice_in_dim(waiting, bottom, chunk))
         real = jnp.arange(chunk) < count
-        own = materialize(
-            lambda: jax.tree.map(lambda p: take(p, index % width) if p.ndim else p, flat)
-        )
+        own = jax.tree.map(lambda p: take(p, index % width) if p.ndim else p, flat)
         new = try_all(stream.fold(round_), own, (chunk,))
         failed, failures = positions(real & (new < 0))
         waiting = lax.dynamic_update_slice_in_dim(waiting, take(index, failed), bottom, 0)

@@ -22,7 +22,6 @@ from jaxmc.distributions.foreign import declared_shapes, log_prob_of, sample_of
 from jaxmc.distributions.overrides import require_not_withdrawn
 from jaxmc.distributions.quantile import FromQuantile
 from jaxmc.distributions.univariate import Univariate
-from jaxmc.kernels.barriers import materialize
 from jaxmc.kernels.compiled import compiled
 from jaxmc.points.stream import Stream
 from jaxmc.tracing.program import Program
@@ -159,7 +158,7 @@ def away_from_zero(parameters: T, points: PyTree, alive: Array) -> tuple[T, PyTr
     Masking a NaN output is not enough, since its derivative is 0 · NaN. So those points are swapped
     for a live one; and if there is none, the parameters are detached.
     """
-    place = materialize(lambda: jnp.where(alive, jnp.arange(len(alive), dtype=jnp.int32), -1)).max()
+    place = jnp.where(alive, jnp.arange(len(alive), dtype=jnp.int32), -1).max()
 
     def swap(leaf: Array) -> Array:
         return jnp.where(

@@ -24,7 +24,7 @@ from jaxmc.distributions.tables.constructors import restricted_table
 from jaxmc.distributions.tables.table import Table
 from jaxmc.distributions.univariate import Univariate
 from jaxmc.distributions.window import MOST_ERROR, Window, window_of
-from jaxmc.kernels.barriers import compute_if_any, materialize
+from jaxmc.kernels.barriers import compute_if_any
 from jaxmc.kernels.compiled import compiled
 from jaxmc.points.signed import to_unit
 from jaxmc.special.elementary import log
@@ -231,7 +231,7 @@ class Truncated(Leaping):
             top = lax.stop_gradient(jnp.maximum(beyond, window.log_mass))
             return top, jnp.exp(beyond - top), jnp.exp(window.log_mass - top)
 
-        sides = materialize(lambda: [side(beyond) for beyond in window.outside])
+        sides = [side(beyond) for beyond in window.outside]
         upper = jnp.exp(window.outside[0]) + jnp.exp(window.log_mass) * u > 0.5
         top, outside, inside = (jnp.where(upper, b, a) for a, b in zip(*sides, strict=True))
         return self.dist._inverse_log_tail(

@@ -7,7 +7,6 @@ from jax import Array, lax
 
 from jaxmc.distributions.line import inner_point
 from jaxmc.distributions.univariate import Univariate
-from jaxmc.kernels.barriers import materialize
 from jaxmc.special.elementary import log_share
 
 MOST_ERROR = 1e-3
@@ -57,4 +56,4 @@ def window_of(dist: Univariate, low: Array, before: Array, high: Array) -> Windo
         slack = log_error + jnp.log(64 * (1 + abs(by_density)))
         narrow &= ~(log_mass > jnp.logaddexp(by_density + MOST_ERROR, slack))
         log_mass, error = jnp.where(narrow, by_density, log_mass), jnp.where(narrow, 0, error)
-    return materialize(lambda: Window(before, high, outside, log_mass, error, narrow, rise))
+    return Window(before, high, outside, log_mass, error, narrow, rise)

@@ -13,7 +13,6 @@ from jaxmc.core.node import Node
 from jaxmc.core.types import PyTree
 from jaxmc.distributions.batched import Batched
 from jaxmc.distributions.density import Density
-from jaxmc.kernels.barriers import materialize
 from jaxmc.kernels.sums import matmul
 from jaxmc.kernels.tables import per_draw, to_rows, to_table
 from jaxmc.points.point_set import PointSet
@@ -92,8 +91,7 @@ class Problem(Node):
         if (slopes := self.slopes) is None:
             return values
         controls = self.controls(points)
-        residuals = materialize(lambda: values - matmul(slopes, controls))
-        return jnp.concatenate([residuals, controls])
+        return jnp.concatenate([values - matmul(slopes, controls), controls])
 
     def controls(self, points: PyTree) -> Array:
         return to_rows(jax.vmap(cast(Program, self.control))(points), self.dtype)

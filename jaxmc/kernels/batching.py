@@ -80,8 +80,7 @@ def in_long_rows(fn: Callable[[PyTree, Shape], T], parameters: PyTree, shape: Sh
         row = jnp.broadcast_to(parameter, shape[1:]).ravel()
         return jnp.tile(row, joined) if jnp.ndim(parameter) else parameter
 
-    repeated = materialize(lambda: jax.tree.map(repeat, parameters))
-    long = materialize(lambda: fn(repeated, (count // joined, joined * length)))
+    long = fn(jax.tree.map(repeat, parameters), (count // joined, joined * length))
     return jax.tree.map(lambda array: array.reshape(shape), long)
 
 

@@ -21,11 +21,10 @@ def positions(mask: Array) -> tuple[Array, Array]:
     words = materialize(lambda: lax.reduce_or(jnp.where(rows, bit, 0), axes=(0,)))
     counts = lax.population_count(words).astype(jnp.int32)
     ends = jnp.cumsum(counts, dtype=jnp.int32)
-    starts = materialize(lambda: ends - counts)
 
     def slots() -> Array:
         earlier = lax.population_count(words & (bit - 1)).astype(jnp.int32)
-        return jnp.where(words & bit, starts + earlier, rows.size)
+        return jnp.where(words & bit, ends - counts + earlier, rows.size)
 
     indices = jnp.arange(rows.size, dtype=jnp.int32)
     packed = put(jnp.zeros(rows.size + 2, jnp.int32), materialize(slots).ravel(), indices)

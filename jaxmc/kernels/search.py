@@ -48,8 +48,7 @@ def cell_of(edges: Array, x: Array) -> Array:
     if x.size >= _MANY and size > 2**_TOP_LEVELS:
         # Comparing with a few edges is cheaper than the loads that would pick among them.
         span = 1 << (size - 1).bit_length() - _TOP_LEVELS
-        top = materialize(lambda: edges[span::span])
-        start = materialize(lambda: span * sum((edge <= x).astype(jnp.int32) for edge in top))
+        start = span * sum((edge <= x).astype(jnp.int32) for edge in edges[span::span])
     return last_index(lambda index: take(edges, index) <= x, size, x.shape, start, span)
 
 

@@ -89,7 +89,7 @@ def _dealt_extremes(table: Array, blocks: int) -> tuple[Array, Array]:
     pair, depth = (table, table), table.shape[1] // blocks
     for _ in range(2):
         if pair[0].size >= LONG_LOOP and (rows := _few_rows(depth, blocks)) > 1:
-            pair, depth = materialize(functools.partial(reduced, pair, rows)), depth // rows
+            pair, depth = reduced(pair, rows), depth // rows
     return dealt(pair[0], depth).max(axis=1), dealt(pair[1], depth).min(axis=1)
 
 
@@ -136,7 +136,7 @@ def everywhere(condition: Array) -> Array:
     """`condition.all()`. Over many elements the CPU reduces bytes much faster than booleans."""
     if condition.size < 2**12:
         return condition.all()
-    return materialize(lambda: condition.astype(jnp.int8)).min() > 0
+    return condition.astype(jnp.int8).min() > 0
 
 
 def matmul(a: ArrayLike, b: Array) -> Array:

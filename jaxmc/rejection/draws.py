@@ -1,7 +1,6 @@
 """The result of rejection sampling."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -174,7 +173,7 @@ def _mean(draws: Draws, f: Program, asserted: bool, covariance: bool | None) -> 
         values = materialize(lambda: to_rows(jax.vmap(parts[0])(samples), dtype))
         return values, jnp.ones(len(accepted), dtype)
 
-    def rule(_: Any, primals: PyTree, tangents: PyTree) -> PyTree:
+    def rule(_: PyTree, primals: PyTree, tangents: PyTree) -> PyTree:
         parts, samples, accepted, proposal = primals
         bare = isinstance(parts[1], LogDensity) and not proposal._covers_space
         if bare and (moved := moving_leaves(tangents[3])) and moved & edge_movers(proposal):
@@ -197,9 +196,7 @@ def _mean(draws: Draws, f: Program, asserted: bool, covariance: bool | None) -> 
         (f, draws._target), draws._samples, accepted, draws._others[0]
     )
     first = lax.stop_gradient(values[:, jnp.argmax(accepted)])
-    terms = Terms(
-        materialize(lambda: jnp.where(accepted, values, first[:, None])), None, ratio, accepted
-    )
+    terms = Terms(jnp.where(accepted, values, first[:, None]), None, ratio, accepted)
     outputs = describe(f, spec_of(draws._samples, leading=1))
     summary = summary_of(terms, Mean, outputs, covariance, jnp.maximum(count, 2))[0]
     status = faults.first_fault(

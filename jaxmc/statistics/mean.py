@@ -12,7 +12,6 @@ from jaxmc.core.derivatives import poison, safe_sqrt
 from jaxmc.core.estimate import keeps_covariance, rounding, split_covariance
 from jaxmc.core.status import Status, first_fault, flag
 from jaxmc.core.types import Mask, Scalar
-from jaxmc.kernels.barriers import materialize
 from jaxmc.kernels.compiled import compiled
 from jaxmc.kernels.sums import block_count, block_extremes, matmul
 from jaxmc.kernels.tables import outputs_in, per_draw, per_output
@@ -159,9 +158,7 @@ class Mean(Statistic[Moments, Summary]):
         weights, values = self._weigh(terms.values, logs, log_scale)
         head = lax.stop_gradient(values[:, : _HEAD if values.ndim == 2 else _HEAD // 8])
         centre = (head[:, 0] + jnp.mean(head - head[:, :1], axis=1)).ravel()
-        summands = values
-        if terms.valid is not None:
-            summands = materialize(lambda: self._summands(weights, values, centre, terms))
+        summands = self._summands(weights, values, centre, terms)
         highest, lowest = block_extremes(summands, self.blocks)
         frame = Frame(centre, (highest.max(axis=1) - lowest.min(axis=1)).ravel(), log_scale)
         sums = self._add_up(summands, frame, weights, terms)
@@ -176,7 +173,7 @@ class Mean(Statistic[Moments, Summary]):
         """The weights, and the table that is averaged."""
         if logs is None:
             return jnp.ones((), values.dtype), values
-        return materialize(lambda: jnp.exp(logs - log_scale)), values
+        return jnp.exp(logs - log_scale), values
 
     def _summands(self, weights: Array, values: Array, centre: Array, terms: Terms) -> Array:
         if terms.valid is None:

@@ -57,7 +57,7 @@ def _psis(logs: Array) -> tuple[Array, Array, Array]:
 def _smooth(logs: Array) -> tuple[Array, Array, Array]:
     size = math.ceil(min(len(logs) / 5, 3 * math.sqrt(len(logs))))
     top = lax.stop_gradient(logs.max())
-    logs = materialize(lambda: logs - top)
+    logs -= top
     index = _largest(lax.stop_gradient(logs), size + 1)[::-1]
     floor = math.log(jnp.finfo(logs.dtype).tiny)
     cutoff, index = jnp.maximum(logs[index[0]], floor), index[1:]
@@ -77,7 +77,7 @@ def _smooth(logs: Array) -> tuple[Array, Array, Array]:
     changed = inside & fitted & jnp.any(inside & (tail < tail[-1]))
     smoothed = jnp.where(changed, _shared_among_ties(smoothed, tail), tail)
     logs = logs.at[index].set(smoothed, unique_indices=True)
-    total = materialize(lambda: jnp.exp(logs)).sum()
+    total = jnp.exp(logs).sum()
     status = weight_status(top, total)
     return *poison((logs - jnp.log(total), jnp.where(fitted, shape, jnp.inf)), status == 0), status
 
@@ -112,7 +112,7 @@ def _fit(excess: Array, count: Array) -> tuple[Array, Array]:
     rates = 1 / excess[-1] + (1 - jnp.sqrt(places / (jnp.where(used, place, 0) + 0.5))) / (
         3 * quartile
     )
-    shapes = materialize(lambda: log(1 - rates[:, None] * excess)).sum(axis=1) / n
+    shapes = log(1 - rates[:, None] * excess).sum(axis=1) / n
     used &= shapes != 0
     shapes = jnp.where(used, shapes, -rates)
     likelihood = jnp.where(used, n * (jnp.log(-rates / shapes) - shapes - 1), -jnp.inf)

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxmc.core.derivatives import safe_denominator
-from jaxmc.kernels.barriers import materialize
 from jaxmc.kernels.sums import along_rows, over_rows, sum_together
 from jaxmc.statistics.scatter import exceeds_chance
 
@@ -39,7 +38,7 @@ def autocorrelation_time(terms: Array) -> tuple[Array, int]:
     count, length = terms.shape[1:3]
     blocks = terms.reshape(len(terms), -1, *terms.shape[3:])
     # The estimate is rounded, so its terms' mean is not quite zero.
-    blocks = materialize(lambda: blocks - blocks.mean(axis=1, keepdims=True))
+    blocks = blocks - blocks.mean(axis=1, keepdims=True)
     totals = sum_together(lambda x: (x * x, (x * x) ** 2), (blocks,))
     squares, fourths = (safe_denominator(total[:, 0]) for total in totals)
     # Two of a few large terms may share a block by chance.

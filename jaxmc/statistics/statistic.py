@@ -10,7 +10,6 @@ from jax import Array
 from jaxmc.core.arguments import elements
 from jaxmc.core.node import Node
 from jaxmc.core.types import Mask, PyTree, Scalar
-from jaxmc.kernels.barriers import materialize
 
 State = TypeVar("State", bound="HasSums")
 Result = TypeVar("Result")
@@ -36,7 +35,7 @@ class Terms(NamedTuple):
         logs, valid = self.log_weights, self.valid
         if logs is None or valid is None:
             return logs
-        return materialize(lambda: jnp.where(valid, logs, -jnp.inf))
+        return jnp.where(valid, logs, -jnp.inf)
 
 
 class Outputs(NamedTuple):

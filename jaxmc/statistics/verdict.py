@@ -9,7 +9,6 @@ from jaxmc.core.derivatives import safe_sqrt
 from jaxmc.core.estimate import rounding
 from jaxmc.core.status import Status, flag
 from jaxmc.core.types import Scalar
-from jaxmc.kernels.barriers import materialize
 from jaxmc.kernels.tables import pick_rows
 from jaxmc.statistics.moments import Moments
 from jaxmc.statistics.pareto import FEWEST_HITS, NO_ERROR_BAR, fit_tail, hits_of
@@ -50,10 +49,8 @@ def judge(
     hits = hits_of(spread, peak)
     fitted: Any = lax.top_k(-hits, _MOST_FITS)[1] if rows > _MOST_FITS and not fit_all else ...
     top, bottom = moments.highest, moments.lowest
-    deviations = materialize(
-        lambda: _deviation(
-            pick_rows(top, fitted), pick_rows(bottom, fitted), middle[fitted][:, None]
-        )
+    deviations = _deviation(
+        pick_rows(top, fitted), pick_rows(bottom, fitted), middle[fitted][:, None]
     )
     judged, of_weights = [deviations, spread[fitted], rounding(mean)[fitted]], 0
     if moments.heaviest is not None and moments.sums.weights is not None:

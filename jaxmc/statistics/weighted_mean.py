@@ -7,7 +7,6 @@ from jax import Array, lax
 
 from jaxmc.core.estimate import rounding
 from jaxmc.core.types import Scalar
-from jaxmc.kernels.barriers import materialize
 from jaxmc.kernels.tables import per_draw
 from jaxmc.statistics.mean import Mean
 from jaxmc.statistics.moments import Frame, Moments, Sums, weighted
@@ -27,7 +26,7 @@ class WeightedMean(Mean):
 
     def _weigh(self, values: Array, logs: Array | None, log_scale: Array) -> tuple[Array, Array]:
         weights = super()._weigh(values, logs, log_scale)[0]
-        return weights, materialize(lambda: weighted(per_draw(weights, values), values))
+        return weights, weighted(per_draw(weights, values), values)
 
     def _about_mean(self, sums: Sums, centre: Array, total: Array) -> tuple[Array, Array]:
         # The centre acts as the score function's baseline. Here the score cancels against the

@@ -32,6 +32,7 @@ def test_overrides_are_honoured():
     mixture = mc.Mixture([1, 1], [dist, mc.Normal(0, 1)])
     assert_near(mc.expectation(KEY, lambda x: x, mixture, n=10**4), mean / 2, 0.03)
     assert_near(mc.expectation(KEY, jnp.log, ByUniforms(1, 1), n=2**10, method="sobol"), 1, 0.02)
+    assert ByUniforms(1, 1).sample(KEY, 9).min() > 0
     assert mc.log_weights(dist, Laplace(0, 1), [1.0]) == pytest.approx(0.774208, abs=1e-5)
 
 

@@ -11,7 +11,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxmc.core.types import Shape
-from jaxmc.kernels.barriers import materialize
 from jaxmc.kernels.fixed_point import Fixed, high_product
 from jaxmc.kernels.packing import take
 from jaxmc.kernels.search import last_index
@@ -88,12 +87,8 @@ def draw(table: AliasTable, stream: Stream, shape: Shape) -> Array:
     *batch, size = table.keep.shape
     high, low = (stream.fold(part).words(shape) for part in (0, 1))
     classes, dtype = jnp.uint32(size), table.keep.dtype
-
-    def choose() -> Array:
-        slot, fraction = _slot_and_fraction(high, low, classes)
-        coin = (fraction.astype(dtype) + (low * classes).astype(dtype) * 2.0**-32) * 2.0**-32
-        entry = slot + size * jnp.arange(table.keep.size // size, dtype=jnp.int32).reshape(batch)
-        keep, alias = take(table.keep.ravel(), entry), take(table.alias.ravel(), entry)
-        return jnp.where((coin < keep) | (keep >= 1), slot, alias)
-
-    return materialize(choose)
+    slot, fraction = _slot_and_fraction(high, low, classes)
+    coin = (fraction.astype(dtype) + (low * classes).astype(dtype) * 2.0**-32) * 2.0**-32
+    entry = slot + size * jnp.arange(table.keep.size // size, dtype=jnp.int32).reshape(batch)
+    keep, alias = take(table.keep.ravel(), entry), take(table.alias.ravel(), entry)
+    return jnp.where((coin < keep) | (keep >= 1), slot, alias)

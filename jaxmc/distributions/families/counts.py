@@ -31,7 +31,7 @@ from jaxmc.distributions.rare_classes import (
 )
 from jaxmc.distributions.retry import until_accepted
 from jaxmc.distributions.univariate import Univariate
-from jaxmc.kernels.barriers import compute_if_any, divide, keep_rounding, materialize
+from jaxmc.kernels.barriers import compute_if_any, divide, keep_rounding
 from jaxmc.kernels.sums import everywhere
 from jaxmc.points.signed import to_unit
 from jaxmc.points.stream import Stream
@@ -285,7 +285,7 @@ class Binomial(_Count):
 
     def _hat(self) -> "_Hat":
         """For p ≤ ½."""
-        whole, rest = materialize(self._mean)
+        whole, rest = self._mean()
         spread = jnp.sqrt(self.n * self.p * (1 - self.p))
         b, mode = 1.15 + 2.53 * spread, jnp.floor(rest + self.p)
         peak = _binomial_log_mass(self, whole + mode.astype(jnp.int32), mode - rest)
@@ -341,14 +341,10 @@ def _search(
 ) -> Array:
     """Inversion for a mean below 10, given P(0) and P(k + 1)/P(k) = (first − k drop)/(k + 1)."""
     tail = stream.signed_tails(shape, none.dtype)
-
-    def count() -> Array:
-        masses = [none]
-        for k in range(by_precision(none, 38, 52)):  # The mass beyond is below the finest uniform.
-            masses.append(masses[-1] * (jnp.maximum(first - k * drop, 0) * (1 / (k + 1))))
-        # Each tail is summed from its own end, so that it keeps its relative accuracy.
-        from_below = sum(tail > total for total in itertools.accumulate(masses[:11]))
-        from_above = sum(-tail < total for total in itertools.accumulate(masses[:0:-1]))
-        return jnp.where(tail > 0, from_below, from_above).astype(jnp.int32)
-
-    return materialize(count)
+    masses = [none]
+    for k in range(by_precision(none, 38, 52)):  # The mass beyond is below the finest uniform.
+        masses.append(masses[-1] * (jnp.maximum(first - k * drop, 0) * (1 / (k + 1))))
+    # Each tail is summed from its own end, so that it keeps its relative accuracy.
+    from_below = sum(tail > total for total in itertools.accumulate(masses[:11]))
+    from_above = sum(-tail < total for total in itertools.accumulate(masses[:0:-1]))
+    return jnp.where(tail > 0, from_below, from_above).astype(jnp.int32)

@@ -54,15 +54,15 @@ def _interpolated_log_slope(a: Array, z: Array) -> Array:
     centre, width = jnp.log1p(1 / fixed), lax.rsqrt(1 + fixed)
     distance = (z - centre) / width
     sign = jnp.where(distance < 0, -1, 1)
-    warped = materialize(lambda: sign * log(sign * distance + jnp.sqrt(1 + distance**2)))  # asinh
+    warped = sign * log(sign * distance + jnp.sqrt(1 + distance**2))  # asinh
     low, high = lax.stop_gradient((warped.min() - 0.1, warped.max() + 0.1))
     step = (high - low) / (_GRID - 3)
     slopes = _log_slope(
         a, centre + width * jnp.sinh(low + step * jnp.arange(-1, _GRID - 1, dtype=z.dtype))
     )
-    place = materialize(lambda: (warped - low) / step)
+    place = (warped - low) / step
     # The slopes and their differences, for Newton's forward formula from the node before a cell.
-    table = materialize(lambda: [jnp.diff(slopes, order)[: _GRID - 3] for order in range(4)])
+    table = [jnp.diff(slopes, order)[: _GRID - 3] for order in range(4)]
 
     def cubic() -> Array:
         cell = jnp.clip(place.astype(jnp.int32), 0, _GRID - 4)
@@ -75,9 +75,7 @@ def _interpolated_log_slope(a: Array, z: Array) -> Array:
 def _factor_tangent(log_factor: Array, primals: PyTree, tangents: PyTree) -> Array:
     _, base, a = primals
     slope = _interpolated_log_slope if not a.ndim and base.size > 4 * _GRID else _log_slope
-    return (
-        slope(a, materialize(lambda: log_ratio((base - a) / a, base, a) + log_factor)) * tangents[2]
-    )
+    return slope(a, log_ratio((base - a) / a, base, a) + log_factor) * tangents[2]
 
 
 _moving_factor = with_jvp(lambda log_factor, base, a: log_factor, _factor_tangent)

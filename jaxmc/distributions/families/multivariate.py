@@ -219,7 +219,7 @@ class MultivariateStudentT(_Elliptical):
 
     def _draw(self, stream: Stream, n: int) -> Array:
         base, log_factor = gamma_parts(stream.fold(0), self.df / 2, (n, *self._point_shape[:-1]))
-        spread = materialize(lambda: jnp.sqrt(self.df / 2 / base) * _finite_exp(-log_factor / 2))
+        spread = jnp.sqrt(self.df / 2 / base) * _finite_exp(-log_factor / 2)
         z = normal.quantiles(stream.fold(1).signed_tails((n, *self._point_shape), self._dtype))
         return self._place(z, spread)
 

@@ -11,7 +11,6 @@ from jaxmc.core.layout import with_leaves
 from jaxmc.distributions.tables.cells import Cells, Halves, children, geometry_of
 from jaxmc.distributions.tables.measures import Measure
 from jaxmc.distributions.tables.refine import Partition
-from jaxmc.kernels.barriers import materialize
 from jaxmc.kernels.packing import take
 from jaxmc.special.elementary import log, polynomial
 
@@ -60,21 +59,15 @@ def find_spike(measure: Measure, partition: Partition, halves: Halves, probes: i
     counts = jnp.where(probed, jnp.round(share * _GROUPS), 0).astype(jnp.int32)
     cell, place, count, used = children(counts, cells.half, _GROUPS + _GROUPS // 4)
     parts = (geometry_of(cells, halves), coefficients, mass)
-    geometry, own, own_mass = materialize(
-        lambda: jax.tree.map(lambda part: take(part, cell), parts)
-    )
+    geometry, own, own_mass = jax.tree.map(lambda part: take(part, cell), parts)
     each = probes // _GROUPS
     offsets = ((np.arange(each) + 0.5) / each).astype(mass.dtype)[:, None]
-
-    def suspects() -> Array:
-        tau = (place + offsets) / count
-        x = geometry.at(tau * polynomial(own, tau))
-        slope = polynomial([(k + 1) * c for k, c in enumerate(own)], tau) * geometry.span
-        stretch = log(abs(x - geometry.anchor) * slope / own_mass)
-        suspect = abs(measure(x) + stretch - partition.log_unit) > math.log(_MISMATCH)
-        return jnp.where(used & suspect, x, -jnp.inf)
-
-    found = materialize(suspects).max()
+    tau = (place + offsets) / count
+    x = geometry.at(tau * polynomial(own, tau))
+    slope = polynomial([(k + 1) * c for k, c in enumerate(own)], tau) * geometry.span
+    stretch = log(abs(x - geometry.anchor) * slope / own_mass)
+    suspect = abs(measure(x) + stretch - partition.log_unit) > math.log(_MISMATCH)
+    found = jnp.where(used & suspect, x, -jnp.inf).max()
     return jnp.where(found > -jnp.inf, found, jnp.nan)
 
 

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxmc.distributions.tables.measures import Masses
-from jaxmc.kernels.barriers import materialize
 from jaxmc.kernels.compiled import compiled
 from jaxmc.kernels.sums import over_rows
 from jaxmc.special.elementary import by_precision, polynomial
@@ -31,26 +30,19 @@ def fit(masses: Masses, curved: Array | None = None) -> Inverse:
     # Dividing by a constant first keeps the derivatives of tiny cells in range.
     scaled = masses.cumulative / lax.stop_gradient(jnp.where(filled, total, 1))
     t = jnp.broadcast_to(masses.t, scaled.shape)
-    shares = materialize(lambda: jnp.where(filled, scaled / jnp.where(filled, scaled[-1], 1), t))
+    shares = jnp.where(filled, scaled / jnp.where(filled, scaled[-1], 1), t)
     if curved is not None:
         even = jnp.linspace(0, 1, len(t), dtype=t.dtype)[:, None]
         shares, t = jnp.where(curved, shares, even), jnp.where(curved, t, even)
-    bend = materialize(lambda: _through(list(shares[::2]), list(t[::2] - shares[::2])))
+    bend = _through(list(shares[::2]), list(t[::2] - shares[::2]))
 
     coefficients = [1 + bend[0], *bend[1:]]
-
-    def errors() -> tuple[Array, Array]:
-        tests = slice(1, None, 2)
-        misses = abs(shares[tests] * polynomial(coefficients, shares[tests]) - t[tests])
-        return misses * jnp.maximum(masses.density[tests], total), abs(shares - t) * total
-
-    curve_error, line_error = (1.25 * over_rows(jnp.maximum, rows) for rows in materialize(errors))
-    kept = (
-        materialize(lambda: (curve_error < line_error) & _rises(coefficients))
-        if curved is None
-        else curved
-    )
-    chosen = materialize(lambda: [jnp.where(kept, c, k == 0) for k, c in enumerate(coefficients)])
+    tests = slice(1, None, 2)
+    misses = abs(shares[tests] * polynomial(coefficients, shares[tests]) - t[tests])
+    errors = misses * jnp.maximum(masses.density[tests], total), abs(shares - t) * total
+    curve_error, line_error = (1.25 * over_rows(jnp.maximum, rows) for rows in errors)
+    kept = (curve_error < line_error) & _rises(coefficients) if curved is None else curved
+    chosen = [jnp.where(kept, c, k == 0) for k, c in enumerate(coefficients)]
     error = jnp.where(filled, jnp.where(kept, curve_error, line_error), 0)
     return Inverse(jnp.where(filled, total, 0), chosen, kept & filled, error)
 

@@ -106,37 +106,28 @@ class DensityMeasure(Measure):
         x = materialize(lambda: _nodes(cells, geometry, extended))
         raw = materialize(lambda: self(x))
         logs = materialize(lambda: _log_heights(raw, x, geometry, extended, cells.used))
-        peak = materialize(lambda: over_rows(jnp.maximum, logs[1:-1]))
-        log_unit = jnp.max(peak)
+        log_unit = over_rows(jnp.maximum, logs[1:-1]).max()
         log_unit = jnp.where(log_unit > -jnp.inf, log_unit, 0)
         masses, coefficients = _integrate(logs[1:-1], x[1:-1], cells, geometry, log_unit)
-
-        def errors() -> CellErrors:
-            heights, total = masses.density / geometry.span, masses.cumulative[-1]
-            # Past the last point evaluated, at an anchor or towards infinity, lies a power law.
-            slope, check = (
-                _slope(logs[1:-1], x[1:-1], geometry, last) for last in (-1, len(t) // 2)
-            )
-            last = take(halves.unbounded, cells.half) & (
-                cells.outer == take(halves.end, cells.half)
-            )
-            edge = jnp.where(cells.sliver, jnp.exp(logs[1] - log_unit), heights[-1])
-            edge = jnp.where(cells.sliver | last, edge, 0)
-            decay = jnp.where(cells.sliver, slope, -slope)
-            beyond = edge / jnp.where(decay > 1e-3, decay, 1e-3)
-            error = 0.5 * geometry.span * (abs(coefficients[0]) + abs(coefficients[1]))
-            mismatch = jnp.nan_to_num(abs(check / slope - 1), nan=1.0).clip(max=1)
-            error = jnp.where(cells.sliver, total * mismatch, error + beyond)
-            hidden = jnp.exp(jnp.minimum(_hidden_height(logs) - log_unit, 40)) * geometry.span
-            return CellErrors(
-                error=error,
-                noise=jnp.zeros_like(error),
-                hidden=jnp.where(cells.sliver | (x[2] == x[1]), 0, hidden),
-                undefined=~over_rows(jnp.logical_and, raw[1:-1] < jnp.inf) & cells.used,
-                divergent=jnp.where(decay <= 1e-3, edge, 0),
-            )
-
-        return masses, materialize(errors)
+        heights, total = masses.density / geometry.span, masses.cumulative[-1]
+        # Past the last point evaluated, at an anchor or towards infinity, lies a power law.
+        slope, check = (_slope(logs[1:-1], x[1:-1], geometry, last) for last in (-1, len(t) // 2))
+        last = take(halves.unbounded, cells.half) & (cells.outer == take(halves.end, cells.half))
+        edge = jnp.where(cells.sliver, jnp.exp(logs[1] - log_unit), heights[-1])
+        edge = jnp.where(cells.sliver | last, edge, 0)
+        decay = jnp.where(cells.sliver, slope, -slope)
+        beyond = edge / jnp.where(decay > 1e-3, decay, 1e-3)
+        error = 0.5 * geometry.span * (abs(coefficients[0]) + abs(coefficients[1]))
+        mismatch = jnp.nan_to_num(abs(check / slope - 1), nan=1.0).clip(max=1)
+        error = jnp.where(cells.sliver, total * mismatch, error + beyond)
+        hidden = jnp.exp(jnp.minimum(_hidden_height(logs) - log_unit, 40)) * geometry.span
+        return masses, CellErrors(
+            error=error,
+            noise=jnp.zeros_like(error),
+            hidden=jnp.where(cells.sliver | (x[2] == x[1]), 0, hidden),
+            undefined=~over_rows(jnp.logical_and, raw[1:-1] < jnp.inf) & cells.used,
+            divergent=jnp.where(decay <= 1e-3, edge, 0),
+        )
 
     def follow(self, cells: Cells, halves: Halves, log_unit: Array, safe: Array) -> Masses:
         geometry, (t, _) = geometry_of(cells, halves), _nodes_and_matrix(cells.inner)
@@ -229,16 +220,12 @@ def _integrate(
 ) -> tuple[Masses, Array]:
     t, matrix = _nodes_and_matrix(x)
     slope = _slope(logs, x, geometry)
-    slope = materialize(lambda: jnp.where(jnp.isnan(slope), 0, slope))
-
-    def corrected() -> Array:
-        # A node is rounded to the nearest float, which matters beside a pole and in a narrow peak.
-        exact = geometry.distance * jnp.expm1(geometry.span * t)
-        missed = (exact - (x - geometry.inner)) / (x - geometry.anchor)
-        shift = jnp.clip(slope * (missed + log1pmx_series(missed)), -1, 1)
-        return jnp.exp(logs - log_unit + shift)
-
-    heights = materialize(corrected)
+    slope = jnp.where(jnp.isnan(slope), 0, slope)
+    # A node is rounded to the nearest float, which matters beside a pole and in a narrow peak.
+    exact = geometry.distance * jnp.expm1(geometry.span * t)
+    missed = (exact - (x - geometry.inner)) / (x - geometry.anchor)
+    shift = jnp.clip(slope * (missed + log1pmx_series(missed)), -1, 1)
+    heights = jnp.exp(logs - log_unit + shift)
     sums = matmul(matrix, heights)
     sliver = heights[0] / jnp.where(slope > 1e-3, slope, 1)
     cumulative = jnp.where(cells.sliver, sliver * t, sums[:-2] * geometry.span)
@@ -248,11 +235,7 @@ def _integrate(
 def _hidden_height(logs: Array) -> Array:
     """A bound on the top of any sharp, log-concave peak beside a node that beats its neighbours."""
     left, here, right = logs[:-2], logs[1:-1], logs[2:]
-
-    def bounds() -> Array:
-        drops = [jnp.where(side > -jnp.inf, here - side, 0) for side in (left, right)]
-        drop = jnp.where(jnp.maximum(left, right) > -jnp.inf, jnp.maximum(*drops), jnp.inf)
-        sharp = (here >= left) & (here >= right) & (here > -jnp.inf) & (drop > 4)
-        return jnp.where(sharp, here + 3 * drop, -jnp.inf)
-
-    return over_rows(jnp.maximum, materialize(bounds))
+    drops = [jnp.where(side > -jnp.inf, here - side, 0) for side in (left, right)]
+    drop = jnp.where(jnp.maximum(left, right) > -jnp.inf, jnp.maximum(*drops), jnp.inf)
+    sharp = (here >= left) & (here >= right) & (here > -jnp.inf) & (drop > 4)
+    return over_rows(jnp.maximum, jnp.where(sharp, here + 3 * drop, -jnp.inf))

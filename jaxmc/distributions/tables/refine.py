@@ -50,7 +50,7 @@ def build(
     measure: Measure, halves: Halves, tolerance: Array, accepted: Array, size: int
 ) -> Partition:
     """Aim for a u-error of `tolerance`, and flag one above `accepted`."""
-    cells = materialize(lambda: scan(halves, size))
+    cells = scan(halves, size)
     zero = jnp.zeros((), tolerance.dtype)
     blank = Inverse(
         jnp.zeros_like(cells.inner),
@@ -61,7 +61,7 @@ def build(
     start = Partition(cells, blank, zero, zero, jnp.int32(0))
 
     def advance(last: _Round) -> _Round:
-        cells = materialize(lambda: split(last.partition.cells, halves, last.parts))
+        cells = split(last.partition.cells, halves, last.parts)
         return _judge(measure, halves, tolerance, accepted, cells, last)
 
     first = _Round(
@@ -78,7 +78,7 @@ def _judge(
     eps, size = jnp.finfo(tolerance.dtype).eps, len(cells.used)
     below, above = jnp.cumsum(inverse.mass), lax.cumsum(inverse.mass, reverse=True)
     total = below[-1]
-    point = materialize(lambda: cells.atom)
+    point = cells.atom
     misfit = jnp.where(point, 0, inverse.error)
     excess = jnp.maximum(misfit - errors.noise, 0)
     tail = jnp.minimum(below, above)
@@ -94,7 +94,7 @@ def _judge(
     content = inverse.mass + errors.error
     kept = cells.used & ((content > negligible) | unsure)
     dropped = jnp.exp(last.log_dropped - masses.log_unit)
-    spread = jnp.sqrt(jnp.sum(materialize(lambda: (errors.error / total) ** 2)))
+    spread = jnp.sqrt(jnp.sum((errors.error / total) ** 2))
     u_error = (jnp.max(misfit) + dropped) / total + spread + _ROUNDING * eps
     hidden = jnp.any(errors.hidden > tolerance * total)
     accurate = (u_error <= tolerance) & ~hidden
@@ -144,11 +144,9 @@ def _undefined(
     padded = jnp.pad(mass, 1)
     beside_mass = padded[:-2] + mass + padded[2:] > small
     distance = abs(cells.inner - take(halves.anchor, cells.half))
-    own = materialize(
-        lambda: jnp.where(cells.half == jnp.arange(len(halves.live))[:, None], mass, 0)
-    )
+    own = jnp.where(cells.half == jnp.arange(len(halves.live))[:, None], mass, 0)
     passed = (jnp.where(cells.half & 1, *sides) < small) & (
         take(own.sum(axis=1), cells.half) > small
     )
     excused = ~beside_mass & ((distance < 1 / _EXTREME) | (distance > _EXTREME) | passed)
-    return jnp.any(materialize(lambda: errors.undefined & ~excused))
+    return jnp.any(errors.undefined & ~excused)
