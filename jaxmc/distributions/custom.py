@@ -43,8 +43,8 @@ _STEP = 0.002  # The mass over which the density is compared with the tails.
 _TOLERANCE = 1e-3  # In probability; ten times as much, relatively, in the density.
 _FLOATS = 1000  # A tail may be off by the mass of this many floats, as it is at a pole.
 _FAULTS = (
-    "a log_cdf and a log_sf whose probabilities sum to 1. If they do not hold on the whole line, "
-    "give its support",
+    "a log_cdf and a log_sf that are monotone, and whose probabilities sum to 1. If they do not "
+    "hold on the whole line, give its support",
     "a CDF that rises from 0 to 1 over its support with no atom, and inverses that invert it. For "
     "counts set discrete = True, and for atoms use from_cdf",
     "a log_prob that is the normalised density of its log_cdf",
@@ -54,6 +54,7 @@ _FAULTS = (
 class Custom(Leaping):
     _static = ("_spec",)
     _jumps_inside = True
+    _landmark_tails = (1e-18, 1e-13, *Leaping._landmark_tails)  # For faint outer modes.
 
     _spec: jax.ShapeDtypeStruct
     _density: Program
@@ -133,7 +134,7 @@ class Custom(Leaping):
     @formula
     def inverse_log_tail(self, log_p: Array, upper: Array) -> Array:
         fixed, level = lax.stop_gradient((self, log_p))
-        found = None if all(self._inverses) else bisect(fixed, level, upper)
+        found = None if all(self._inverses) else _nearest(fixed, level, upper)
         below, above = (_broadcast(fn, level) if fn else found for fn in fixed._inverses)
         return self._moving(jnp.where(upper, cast(Array, above), cast(Array, below)), log_p, upper)
 
@@ -169,11 +170,13 @@ class Custom(Leaping):
 
     @property
     def _tail_noise(self) -> float:
-        return float(jnp.finfo(self._dtype).eps)
+        return float(jnp.finfo(self._dtype).tiny)
 
     def _log_tail_error(self, x: Array, log_tail: Array, upper: Mask) -> Array:
-        low, high = self.support()
-        own = jnp.where((x > low) & (x < high), subtraction_error(log_tail), -jnp.inf)
+        (low, high), least = self.support(), math.log(self._tail_noise)
+        # A formula that takes the log of a probability ends where that underflows.
+        own = jnp.maximum(subtraction_error(log_tail), jnp.where(log_tail > least, least, -jnp.inf))
+        own = jnp.where((x > low) & (x < high), own, -jnp.inf)
         return jnp.maximum(own, super()._log_tail_error(x, log_tail, upper))
 
     def _landmarks(self) -> Array:
@@ -214,6 +217,16 @@ class Custom(Leaping):
         if self._discrete:
             return x
         return _implicitly(strictly_between(x, *self.support()), (self, upper, log_p))
+
+
+def _nearest(dist: Custom, log_p: Array, upper: Array) -> Array:
+    """By bisection, whose rounding up would bias a narrow distribution by half a float."""
+    root = bisect(dist, log_p, upper)
+    if dist._discrete:
+        return root
+    both = jnp.stack([root, jnp.nextafter(root, -jnp.inf)])
+    misses = abs(dist._log_tail_anywhere(both, upper) - log_p)
+    return jnp.where(misses[1] < misses[0], both[1], root)
 
 
 def _value_of(member: PyTree) -> PyTree:
@@ -283,7 +296,13 @@ def _agreements(dist: Custom) -> Array:
         fits |= width <= 4 * spacing
     # A pole or a gap may lie at one level, but a wrong constant shows at most of them.
     fits = 4 * fits.sum(axis=0) >= 3 * len(fits)
-    return jnp.stack([part.all() for part in (abs(below + above - 1) < _TOLERANCE, inverts, fits)])
+    # Past an edge that `support` does not name, a formula may turn back.
+    steps = jnp.array([-10, -2, 2, 10], x.dtype).reshape(-1, *(1,) * len(dist._point_shape))
+    far = x[1, 0] + steps * (x.max(axis=(0, 1)) - x.min(axis=(0, 1)))
+    nearer = jnp.where(steps > 0, above[1, 0], below[1, 0])
+    turns = jnp.exp(dist._log_tail_anywhere(far, steps > 0)) > nearer + _TOLERANCE
+    sums = jnp.all(abs(below + above - 1) < _TOLERANCE) & ~turns.any()
+    return jnp.stack([sums, inverts.all(), fits.all()])
 
 
 def _implicit_tangent(x: Array, primals: PyTree, tangents: PyTree) -> Array:

@@ -113,7 +113,6 @@ class Distribution(Node):
         return _traced_map(self).from_normal(z)
 
 
-
 def _traced_map(dist: Distribution) -> Distribution:
     """What the inherited methods run on: the subclass's own map, traced as it is now."""
     from jaxmc.distributions.adapter import Foreign  # It is a subclass.

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import ClassVar, Self
 
 import jax
@@ -65,6 +65,7 @@ class Univariate(Batched):
 
     _built_in = False
     _broadcasts = True
+    _landmark_tails: Sequence[float] = (1e-9, 1e-6, 1e-4, 1e-3, 0.01, 0.04, 0.1, 0.2, 0.3, 0.4)
     _sums_masses: ClassVar[bool] = False  # Whether `_log_between` does better than the two tails.
 
     def __init_subclass__(cls) -> None:
@@ -311,7 +312,7 @@ class Univariate(Batched):
 
     def _landmarks(self) -> Array:
         """Finite points along axis 0, between which the CDF has no unforeseen shape."""
-        sizes = np.array([1e-9, 1e-6, 1e-4, 1e-3, 0.01, 0.04, 0.1, 0.2, 0.3, 0.4], self._dtype)
+        sizes = np.array(self._landmark_tails, self._dtype)
         levels = np.concatenate([sizes, [0.5], -sizes[::-1]]).astype(self._dtype)
         levels = levels.reshape(-1, *(1,) * len(self._point_shape))
         return jnp.nan_to_num(

@@ -1,6 +1,7 @@
 """Finding where floats are too coarse for the draws."""
 
 from collections.abc import Callable
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ from jaxmc.core.derivatives import safe_denominator
 from jaxmc.core.layout import shapes_of
 from jaxmc.core.types import Mask, PyTree, Scalar
 from jaxmc.distributions.batched import Batched
+from jaxmc.distributions.custom import Custom
 from jaxmc.distributions.line import strictly_between
 from jaxmc.distributions.univariate import Univariate
 from jaxmc.kernels.sizes import batch_elements
@@ -23,10 +25,10 @@ _PROBES = 4096
 
 def too_few_floats(source: Batched) -> Mask:
     """Whether every coordinate is so narrow beside its location that it takes only a few values."""
-    if not (isinstance(source, Univariate) and source._closed_form):
+    if not (source._closed_form or isinstance(source, Custom)) or source._discrete:
         return False
     quartiles = jnp.array([0.25, -0.25], source._dtype).reshape(2, *(1,) * len(source._point_shape))
-    low, high = source._quantile(quartiles)
+    low, high = cast(Univariate, source)._quantile(quartiles)
     return jnp.all(high - low < _FEWEST_FLOATS * jnp.finfo(low).eps / 2 * abs(low))
 
 

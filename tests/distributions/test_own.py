@@ -119,16 +119,19 @@ def test_implicit_gradients(kind):
     def mean(shape, scale, key):
         return mc.expectation(key, lambda x: x, kind(shape, scale), n=2**12).value
 
-    slopes = jax.jit(jax.vmap(jax.grad(mean, (0, 1)), (None, None, 0)))(1.5, 2.0, keys(64))
+    slope = jax.jit(jax.grad(mean, (0, 1)))
+    slopes = [slope(1.5, 2.0, key) for key in keys(64)]
     height = special.gamma(5 / 3)
-    assert_mean(np.transpose(slopes), [-2 * height * special.digamma(5 / 3) / 2.25, height], 3e-3)
+    assert_mean(slopes, [-2 * height * special.digamma(5 / 3) / 2.25, height], 3e-3)
 
 
 def test_mass_that_moves_between_modes():
     def mean(weight, key):
         return mc.expectation(key, lambda x: x, TwoModes(weight), n=2**12).value
 
-    assert_mean(jax.jit(jax.vmap(jax.grad(mean), (None, 0)))(0.3, keys(32)), -18, 0.07)
+    slope = jax.jit(jax.grad(mean))
+    for weight, most_error in ((0.3, 0.07), (1e-6, 0.5)):
+        assert_mean([slope(weight, key) for key in keys(32)], -18, most_error)
 
 
 def test_truncation_sobol_points_meshes_and_rare_events():
@@ -148,6 +151,22 @@ def test_as_a_target_and_a_component():
     assert_near(mc.importance(KEY, lambda x: x, dist, mc.Normal(2, 3), n=N), EXACT.mean(), 0.01)
     mixed = mc.Mixture([1, 3], [dist, mc.Exponential(1)])
     assert mixed.sf(2.0) == approx((np.exp(-1) + 3 * np.exp(-2)) / 4, rel=1e-6)
+
+
+def test_a_search_rounds_to_the_nearest_float():
+    class Narrow(TwoModes):
+        def mixed(self, log_of, x):
+            return log_of(128 * (x - 1e4))
+
+        def log_prob(self, x):
+            return jnp.log(128.0) + self.mixed(logistic.logpdf, x)
+
+    assert_mean(Narrow(0).sample(KEY, N) - 1e4, 0)  # Half a float is 11 standard errors.
+
+
+def test_an_edge_that_is_not_named_is_refused():
+    with pytest.raises(mc.MonteCarloError, match="give its support"):
+        type("Unbounded", (Weibull,), {"support": (-np.inf, np.inf)})(2.0, 1.0)
 
 
 def test_counts():

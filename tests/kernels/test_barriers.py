@@ -22,7 +22,9 @@ def compiled(fn):
 
 def loops(fn, length=N):
     """The text of each fused loop over a whole batch."""
-    bodies = re.findall(r"^%?(?:fused|wrapped)_.*?^}", compiled(fn).as_text(), re.MULTILINE | re.DOTALL)
+    bodies = re.findall(
+        r"^%?(?:fused|wrapped)_.*?^}", compiled(fn).as_text(), re.MULTILINE | re.DOTALL
+    )
     sizes = re.compile(rf"\[(1,)*({length}|{length // 4},4|16,{length // 16})(,1)?\]")
     return [body for body in bodies if sizes.search(body)]
 
