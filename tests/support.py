@@ -14,6 +14,10 @@ def approx(expected, **tolerances):
     return pytest.approx(float(expected), **tolerances)
 
 
+def heavy_if(case, condition):
+    return pytest.param(case, marks=[pytest.mark.heavy] * condition)
+
+
 def keys(count):
     return jax.random.split(KEY, count)
 

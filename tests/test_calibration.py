@@ -4,6 +4,8 @@ import pytest
 
 from benchmarks import calibration
 
+pytestmark = pytest.mark.heavy
+
 PROBLEMS = calibration.problems()
 # The slow ones have tests of their own, in tests/adaptive.
 HARD = [name for name, problem in PROBLEMS.items() if problem.hard and not problem.most_keys]

@@ -9,10 +9,12 @@ import jax
 import pytest
 
 import jaxmc
+from tests.support import heavy_if
 
 ROOT = Path(__file__).parents[1]
 BLOCK = re.compile(r"^```python[^\n]*\n(.*?)^```", re.MULTILINE | re.DOTALL)
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+HEAVY = {"devices.md", "eight_schools.py", "quickstart.py"}
 
 
 def blocks(page):
@@ -20,7 +22,9 @@ def blocks(page):
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name
+    "page",
+    [heavy_if(page, page.name in HEAVY) for page in PAGES if blocks(page)],
+    ids=lambda page: page.name,
 )
 def test_code_blocks(page, monkeypatch):
     monkeypatch.setattr(sys, "argv", [page.name])
@@ -30,7 +34,9 @@ def test_code_blocks(page, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "script", sorted(ROOT.glob("examples/*.py")), ids=lambda script: script.name
+    "script",
+    [heavy_if(script, script.name in HEAVY) for script in sorted(ROOT.glob("examples/*.py"))],
+    ids=lambda script: script.name,
 )
 def test_examples_meet_their_own_checks(script, capsys):
     runpy.run_path(str(script), run_name="__main__")

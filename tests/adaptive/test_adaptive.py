@@ -13,6 +13,7 @@ from tests.support import (
     assert_gradient,
     assert_mean,
     assert_near,
+    heavy_if,
     keys,
     ks_p,
     switched,
@@ -125,7 +126,7 @@ def family(dist):
     return type(dist), dist.uniform_dim
 
 
-@pytest.mark.parametrize("name", RARE)
+@pytest.mark.parametrize("name", [heavy_if(name, "100" in name) for name in RARE])
 def test_rare_events_to_one_percent(name):
     _, dist, truth = RARE[name]
     alike = [other for other in RARE if family(RARE[other][1]()) == family(dist())]
@@ -143,6 +144,7 @@ def test_rare_event_derivatives_and_faults():
         assert mc.rare_event(KEY, lambda x: 1 + x * x, mc.Normal(0, 1), n=10**5).stderr == np.inf
 
 
+@pytest.mark.heavy
 def test_eight_schools_with_no_tuning():
     y, sigma = np.array([[28, 8, -3, 7, -1, 1, 18, 12], [15, 10, 16, 11, 9, 11, 10, 18]], float)
 

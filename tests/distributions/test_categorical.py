@@ -26,6 +26,7 @@ def test_the_table_holds_the_probabilities(weights):
     )
 
 
+@pytest.mark.heavy
 def test_ten_million_classes():
     np.testing.assert_allclose(implied(mc.Categorical(logits=np.zeros(10**7))), 1e-7, rtol=1e-5)
 

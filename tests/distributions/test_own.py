@@ -169,6 +169,7 @@ def test_an_edge_that_is_not_named_is_refused():
         type("Unbounded", (Weibull,), {"support": (-np.inf, np.inf)})(2.0, 1.0)
 
 
+@pytest.mark.heavy
 def test_counts():
     def mean(p):
         return mc.expectation(KEY, lambda k: k, Geometric(p), n=10**6).value

@@ -181,6 +181,7 @@ def test_weight_that_a_normalised_target_is_known_to_have():
     assert many(keys(8), 0.0).ok.all() and not many(keys(8), 0.1).ok.any()
 
 
+@pytest.mark.heavy
 def test_gradients_that_few_draws_carry():
     def run(key, steepness):
         def fn(key, params):

@@ -57,6 +57,7 @@ def test_ten_billion_draws_in_float32():
     assert estimate.stderr == approx((12e10) ** -0.5, rel=1e-4)
 
 
+@pytest.mark.heavy
 def test_many_tiny_batches_lose_nothing():
     estimate = mc.expectation(KEY, lambda u: 100 + u, mc.Uniform(0, 1), n=10**6, batch_size=4)
     assert_near(estimate, 100.5)

@@ -256,6 +256,7 @@ def test_a_second_derivative_through_a_kink_is_right_or_refused():
     )
 
 
+@pytest.mark.heavy
 def test_evidence_gradient_with_error_bars():
     x = jnp.array([1, -0.5, 2, 0])
 

@@ -150,6 +150,7 @@ def test_a_large_constant_leaves_the_draws_exact_or_is_refused():
         assert run(constant).status == mc.Status.DENSITY_ROUNDED
 
 
+@pytest.mark.heavy
 def test_a_bound_raised_on_one_device_holds_on_all():
     def spiked(x):
         return jnp.where(abs(x - 0.7) < 5e-6, jnp.log(300.0), 0)

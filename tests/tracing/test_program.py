@@ -1,5 +1,6 @@
 import contextlib
 import functools
+import gc
 
 import chex
 import equinox
@@ -90,6 +91,7 @@ def test_no_tracer_outlives_its_trace():
     def value(t):
         return mc.integrate(KEY, lambda x: jax.nn.relu(t * x) + 1, 0, 1, n=333).value
 
+    gc.freeze()  # The check collects garbage at every trace.
     with jax.checking_leaks():
         assert jax.jit(jax.grad(value))(2.0) == approx(0.5, abs=4 * (12 * 333) ** -0.5)
 
