@@ -111,9 +111,12 @@ class Grid(Fitted):
     def component_logs(self, cells: Array) -> Array:
         """The log of each fitted component's weight times its density in the unit cube."""
         heights = jnp.log(self.masses / jnp.diff(self.edges)).reshape(len(self.masses), -1)
-        gathered = (take(table, cells.ravel()).reshape(cells.shape) for table in heights)
+        gathered = materialize(lambda: [take(table, cells.ravel()) for table in heights])
         parts = zip(gathered, jnp.log(defended(self.weights)[:-1]), strict=True)
-        return jnp.stack([over_rows(jnp.add, logs) + weight for logs, weight in parts])
+        sums = materialize(
+            lambda: [over_rows(jnp.add, g.reshape(cells.shape)) + w for g, w in parts]
+        )
+        return jnp.stack(sums)
 
     def log_unit_density(self, cells: Array) -> Array:
         logs = self.component_logs(cells)

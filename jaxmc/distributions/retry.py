@@ -27,6 +27,7 @@ def until_accepted(
     """
     size, width = math.prod(shape), math.prod(shape[1:])
     chunk = min(size, max(64, pad_to_vector_width(size // 64)))
+    parameters = materialize(lambda: parameters)
 
     def try_all(stream: Stream, parameters: PyTree, shape: Shape) -> Array:
         first, second = (stream.fold(i).signed_tails(shape, dtype) for i in (0, 1))

@@ -39,7 +39,7 @@ class Given(Batches):
         def cut(x: Array) -> Array:
             return lax.dynamic_slice_in_dim(x, start, size, min(x.ndim - 1, 1))
 
-        part = jax.tree.map(cut, self.whole)
+        part = materialize(lambda: jax.tree.map(cut, self.whole))
         if n % size:  # The last batch overlaps the one before.
             fresh = start + jnp.arange(size) >= index * size
             part = part._replace(valid=fresh if part.valid is None else fresh & part.valid)

@@ -5,6 +5,7 @@ from jax import Array, lax
 
 from jaxmc.core.derivatives import safe_denominator
 from jaxmc.core.types import Scalar
+from jaxmc.kernels.barriers import materialize
 from jaxmc.statistics.statistic import Terms
 
 _WATCHED = 2048  # Pairs in a batch that show how much a pair's mean can hide.
@@ -19,7 +20,9 @@ def pair_up(terms: Terms, baseline: Scalar) -> Terms:
     if terms.log_weights is None:
         if terms.ratio is not None:
             values = (baseline + terms.ratio * (terms.values - baseline)).reshape(values.shape)
-        return Terms((values[:, 0] + values[:, 1]) / 2, cancelled=_block_maxima(gaps))
+        return Terms(
+            materialize(lambda: (values[:, 0] + values[:, 1]) / 2), cancelled=_block_maxima(gaps)
+        )
     logs = (terms.log_weights + (0 if terms.ratio is None else jnp.log(terms.ratio))).reshape(2, -1)
     top = lax.stop_gradient(jnp.maximum(logs[0], logs[1]))
     alive = logs != -jnp.inf

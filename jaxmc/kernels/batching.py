@@ -80,7 +80,8 @@ def in_long_rows(fn: Callable[[PyTree, Shape], T], parameters: PyTree, shape: Sh
         row = jnp.broadcast_to(parameter, shape[1:]).ravel()
         return jnp.tile(row, joined) if jnp.ndim(parameter) else parameter
 
-    long = fn(jax.tree.map(repeat, parameters), (count // joined, joined * length))
+    repeated = materialize(lambda: jax.tree.map(repeat, parameters))
+    long = materialize(lambda: fn(repeated, (count // joined, joined * length)))
     return jax.tree.map(lambda array: array.reshape(shape), long)
 
 

@@ -89,7 +89,7 @@ def _dealt_extremes(table: Array, blocks: int) -> tuple[Array, Array]:
     pair, depth = (table, table), table.shape[1] // blocks
     for _ in range(2):
         if pair[0].size >= LONG_LOOP and (rows := _few_rows(depth, blocks)) > 1:
-            pair, depth = reduced(pair, rows), depth // rows
+            pair, depth = materialize(functools.partial(reduced, pair, rows)), depth // rows
     return dealt(pair[0], depth).max(axis=1), dealt(pair[1], depth).min(axis=1)
 
 

@@ -12,6 +12,7 @@ from jaxmc.core.derivatives import poison, safe_sqrt
 from jaxmc.core.estimate import keeps_covariance, rounding, split_covariance
 from jaxmc.core.status import Status, first_fault, flag
 from jaxmc.core.types import Mask, Scalar
+from jaxmc.kernels.barriers import materialize
 from jaxmc.kernels.compiled import compiled
 from jaxmc.kernels.sums import block_count, block_extremes, matmul
 from jaxmc.kernels.tables import outputs_in, per_draw, per_output
@@ -173,7 +174,7 @@ class Mean(Statistic[Moments, Summary]):
         """The weights, and the table that is averaged."""
         if logs is None:
             return jnp.ones((), values.dtype), values
-        return jnp.exp(logs - log_scale), values
+        return materialize(lambda: jnp.exp(logs - log_scale)), values
 
     def _summands(self, weights: Array, values: Array, centre: Array, terms: Terms) -> Array:
         if terms.valid is None:

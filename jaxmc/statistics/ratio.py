@@ -8,6 +8,7 @@ from jax import Array, lax
 from jaxmc.core.derivatives import safe_denominator
 from jaxmc.core.estimate import rounding
 from jaxmc.core.status import Status, flag
+from jaxmc.kernels.barriers import materialize
 from jaxmc.kernels.sums import block_extremes, sum_together
 from jaxmc.kernels.tables import per_draw, per_output
 from jaxmc.statistics.mean import Mean
@@ -47,7 +48,7 @@ class Ratio(Mean):
             lax.stop_gradient((per_draw(weights, values), values)),
         )
         centre = (top / safe_denominator(bottom))[:, 0]
-        gaps = self._summands(weights, values, centre, terms)
+        gaps = materialize(lambda: self._summands(weights, values, centre, terms))
         highest, lowest = block_extremes(gaps, self.blocks)
         unit = (highest.max(axis=1) - lowest.min(axis=1) + abs(highest[:, 0])).ravel()
         frame = Frame(centre, unit, log_scale)

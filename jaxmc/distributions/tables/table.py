@@ -7,7 +7,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxmc.core.derivatives import moving_leaves, poison, tangent_of, with_jvp
-from jaxmc.core.marks import smooth
 from jaxmc.core.printing import parameter_text
 from jaxmc.core.types import Mask, Scalar
 from jaxmc.distributions.batched import evaluate, formula
@@ -184,10 +183,12 @@ class Table(Leaping):
         return inner, outer, distance + distance * stretch, jnp.where(atom, 0, span)
 
     def _quantile(self, tail: Array) -> Array:
-        lookup, (inner, outer, distance, span) = self._lookup(), self._edges()
+        lookup, (inner, outer, distance, span) = self._lookup(), materialize(self._edges)
         powers = materialize(lambda: [c * span for c in lookup.coefficients])
         entry = cell_of(lookup.starts, tail)
-        return _locate(tail, entry, lookup._replace(coefficients=powers), inner, outer, distance)
+        return _locate_materialized(
+            tail, entry, lookup._replace(coefficients=powers), inner, outer, distance
+        )
 
     @formula
     def log_tail(self, x: Array, upper: Mask) -> Array:
@@ -208,7 +209,6 @@ class Table(Leaping):
         return log_positive(jnp.minimum(tail, 1))
 
 
-@smooth
 def _locate(
     tail: Array, entry: Array, lookup: Lookup, inner: Array, outer: Array, distance: Array
 ) -> Array:
@@ -222,6 +222,13 @@ def _locate(
         share * polynomial([take(c, cell) for c in lookup.coefficients], share)
     )
     return jnp.where(jnp.where(reach < 0, x < stop, x > stop), stop, x)
+
+
+# A derivative through `materialize` would write out every intermediate array.
+_locate_materialized = with_jvp(
+    lambda *args: materialize(lambda: _locate(*args)),
+    lambda _, args, tangents: tangent_of(lambda args: _locate(*args), args, tangents),
+)
 
 
 def _solve(coefficients: list[Array], t: Array) -> Array:
