@@ -55,7 +55,12 @@ def assert_gradient(of_key_and_parameter, at, truth, most_error, replicates=32):
 
 
 def ks_p(draws, cdf):
-    return stats.ks_1samp(np.asarray(draws, float), cdf, method="asymp").pvalue
+    """Kolmogorov's test. The CDF is read at every few draws, so the distance errs upward."""
+    x = np.sort(np.asarray(draws, float))
+    ranks = np.append(np.arange(0, len(x) - 1, max(1, int(len(x) ** 0.5 / 40))), len(x) - 1)
+    levels = np.concatenate([[0], cdf(x[ranks]), [1]])
+    below, above = np.append(ranks, len(x)) / len(x), np.append(0, ranks + 1) / len(x)
+    return stats.kstwobign.sf(np.sqrt(len(x)) * np.max([below - levels[:-1], levels[1:] - above]))
 
 
 def chi2_p(draws, dist):

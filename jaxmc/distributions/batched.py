@@ -144,7 +144,9 @@ class Batched(Distribution, Density):
     @property
     def _dtype(self) -> np.dtype:
         """The float dtype in which it computes."""
-        return float_dtype(*jax.tree.leaves(self if self._discrete else self._point))
+        points = jax.tree.leaves(self._point)
+        whole = not all(jnp.issubdtype(leaf.dtype, jnp.floating) for leaf in points)
+        return float_dtype(*(jax.tree.leaves(self) if whole else points))
 
     @property
     def _uniform_dim(self) -> int | None:
@@ -286,16 +288,17 @@ class Batched(Distribution, Density):
         return _row_by_row(self._aligned()._from_normal, z, ~jnp.isnan(z))
 
     def _as_points(self, x: PyTree) -> PyTree:
-        if not isinstance(self._point, jax.ShapeDtypeStruct):
+        point, discrete = self._point, self._discrete
+        if not isinstance(point, jax.ShapeDtypeStruct):
             return jax.tree.map(jnp.asarray, as_tree("x", x))
         x = as_real("x", x)
-        if self._discrete and isinstance(x, np.ndarray) and np.all(x == np.floor(x)):
+        if discrete and isinstance(x, np.ndarray) and np.all(x == np.floor(x)):
             # float32 would round a large count.
             x = x.astype(np.int64) if np.all(abs(x.astype(float)) < 2**31) else x
-        common_shape(x=x.shape, **{"a point": self._point.shape})
-        if self._discrete and jnp.issubdtype(x.dtype, jnp.integer):
+        common_shape(x=x.shape, **{"a point": point.shape})
+        if discrete and jnp.issubdtype(x.dtype, jnp.integer):
             return x if is_traced(x) else x.clip(-1, min(2**31 - 1, jnp.iinfo(x.dtype).max))
-        return as_floats(float_dtype(x, jax.ShapeDtypeStruct((), self._dtype)), x=x)[0]
+        return as_floats(float_dtype(x, self._dtype.type(0)), x=x)[0]
 
     def _require_uniforms(self, user: str) -> None:
         if self._uniform_dim is None:

@@ -1,7 +1,7 @@
 """What every mixture does: choose a component, and sum densities in logs."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -14,15 +14,24 @@ _FEW = 32  # Components. More are searched, not compared one by one.
 MOST_LOG_GAIN = 60  # A ratio of densities that still fits float32 beside a weight.
 
 
-def choose_component(probs: Array, tail: Array) -> Array:
-    """The component that each signed tail picks. A rare one at either end keeps its rate."""
+def has_reached(probs: Array, tail: Array) -> Iterator[Array]:
+    """For each component after the first, whether a signed tail lies in it or beyond it.
+
+    Each tail is compared with sums from its own end, so a rare component there keeps its rate.
+    """
     below, above = jnp.cumsum(probs), lax.cumsum(probs, reverse=True)
+    for k in range(1, len(probs)):
+        yield jnp.where(tail > 0, tail > below[k - 1], -tail <= above[k]) & (probs[k] > 0)
+
+
+def choose_component(probs: Array, tail: Array) -> Array:
+    """The number of the component that each signed tail picks."""
     if len(probs) > _FEW:
-        entry = cell_of(jnp.concatenate([-above, jnp.zeros(1, below.dtype), below[:-1]]), tail)
+        starts = -lax.cumsum(probs, reverse=True), jnp.zeros_like(probs[:1]), jnp.cumsum(probs)[:-1]
+        entry = cell_of(jnp.concatenate(starts), tail)
         return jnp.where(entry < len(probs), entry, entry - len(probs))
     chosen = jnp.zeros(tail.shape, jnp.int32)
-    for k in range(1, len(probs)):
-        reached = jnp.where(tail > 0, tail > below[k - 1], -tail <= above[k]) & (probs[k] > 0)
+    for k, reached in enumerate(has_reached(probs, tail), start=1):
         chosen = jnp.where(reached, k, chosen)
     return chosen
 

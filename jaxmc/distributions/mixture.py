@@ -20,7 +20,7 @@ from jaxmc.core.types import DistributionLike, Mask, PyTree, Scalar
 from jaxmc.distributions.adapter import as_distribution
 from jaxmc.distributions.batched import Batched, formula
 from jaxmc.distributions.families.categorical import normalise
-from jaxmc.distributions.mixing import MOST_LOG_GAIN, choose_component, logsumexp_rows
+from jaxmc.distributions.mixing import MOST_LOG_GAIN, has_reached, logsumexp_rows
 from jaxmc.distributions.rare_classes import DEFENSIVE_SHARE, LIFT, is_rare
 from jaxmc.distributions.univariate import Univariate
 from jaxmc.points.stream import Stream
@@ -167,9 +167,9 @@ class Mixture(Batched):
 
     def _choose(self, tail: Array, draws: list[PyTree]) -> PyTree:
         """Each point from the component that its signed tail picks."""
-        index, chosen = choose_component(lax.stop_gradient(self._probs), tail), draws[0]
-        for k, candidate in enumerate(draws[1:], start=1):
-            chosen = jax.vmap(select)(index == k, candidate, chosen)
+        chosen, probs = draws[0], lax.stop_gradient(self._probs)
+        for reached, candidate in zip(has_reached(probs, tail), draws[1:], strict=True):
+            chosen = jax.vmap(select)(reached, candidate, chosen)
         return chosen
 
     def _transform(self, tails: Array) -> PyTree:

@@ -10,7 +10,6 @@ from jax import Array, lax
 
 from jaxmc.core.derivatives import poison
 from jaxmc.core.types import Scalar
-from jaxmc.kernels.barriers import materialize
 from jaxmc.statistics.statistic import Run, Statistic, Terms
 
 
@@ -37,9 +36,7 @@ class Bound(Statistic[Weights, Array]):
         top, zero = jnp.maximum(logs.max(), jnp.finfo(logs).min), jnp.zeros((), logs.dtype)
         ties = jnp.maximum(jnp.sum(logs == top) - 1, 0).astype(logs.dtype)
         rest = jnp.logaddexp(jax.nn.logsumexp(logs, where=logs < top), top + jnp.log(ties))
-        return Weights(
-            top, rest, BoundSums(materialize(lambda: jnp.exp(logs - top)).sum(), zero, zero)
-        )
+        return Weights(top, rest, BoundSums(jnp.exp(logs - top).sum(), zero, zero))
 
     def empty(self, like: Weights) -> Weights:
         top, rest, sums = jax.tree.map(jnp.zeros_like, like)

@@ -131,6 +131,22 @@ def test_default_gradients_are_right(name):
     assert_gradient(fn, at, truth, most_error=4e-3 * abs(truth))
 
 
+def test_the_bound_has_one_gradient_however_it_is_batched(monkeypatch):
+    """The draws differ, so each is held to the exact mean over two Bernoulli draws."""
+
+    def bound(key, p):
+        return mc.iwae_bound(key, lambda k: 30.0 * k, mc.Categorical(jnp.stack([1 - p, p])), n=2)
+
+    def exact(p):
+        chances = jnp.stack([1 - p, p])
+        logs = jnp.array([0, 30]) - jnp.log(chances)
+        return chances @ (jnp.logaddexp(logs[:, None], logs) - jnp.log(2)) @ chances
+
+    for elements in (2**20, 1):
+        monkeypatch.setattr("jaxmc.estimators.iwae.batch_elements", lambda size=elements: size)
+        assert_gradient(bound, 0.3, jax.grad(exact)(0.3), most_error=0.3, replicates=10**5)
+
+
 def test_the_value_does_not_depend_on_the_gradient_taken():
     value, _ = jax.value_and_grad(lambda spot: digital(KEY, spot).value)(100.0)
     assert value == approx(digital(KEY, 100.0).value, rel=1e-6)
