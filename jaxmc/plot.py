@@ -172,10 +172,8 @@ def envelope(
     """
     if not isinstance(draws, Draws):
         raise TypeError(f"draws must be the result of rejection_mask, not {type(draws).__name__}.")
-    x, accepted = (
-        _vector("draws", draws.check().samples)[:points],
-        np.asarray(draws.accepted)[:points],
-    )
+    x = _vector("draws", draws.check().samples)[:points]
+    accepted = np.asarray(draws.accepted)[:points]
 
     def curves(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         above = _log_density("proposal", proposal, x) + float(draws.log_m)

@@ -68,16 +68,16 @@ class Grid(Fitted):
             box=jax.tree.map(lambda _: False, self.box)
         )
 
-    def _place(self, signed: Array) -> Array:
+    def _place(self, tails: Array) -> Array:
         """Points of the unit cube."""
         (_, axes, bins), widths = self.masses.shape, jnp.diff(self.edges)
         masses = jnp.concatenate([self.masses, widths[None]])
         starts = (jnp.cumsum(masses, axis=2) - masses).ravel()
         axis = jnp.arange(axes, dtype=jnp.int32)
-        u = to_unit(signed[:, :-1]).ravel()
+        u = to_unit(tails[:, :-1]).ravel()
         row = materialize(
             lambda: (
-                (choose_component(defended(self.weights), signed[:, -1])[:, None] * axes + axis)
+                (choose_component(defended(self.weights), tails[:, -1])[:, None] * axes + axis)
                 * bins
             )
         ).ravel()
@@ -92,8 +92,8 @@ class Grid(Fitted):
 
         return materialize(within).reshape(-1, axes)
 
-    def _transform(self, signed: Array) -> Array:
-        unit = lax.cond(self.flat, lambda: to_unit(signed[:, :-1]), lambda: self._place(signed))
+    def _transform(self, tails: Array) -> Array:
+        unit = lax.cond(self.flat, lambda: to_unit(tails[:, :-1]), lambda: self._place(tails))
         low, high = self.box.low, self.box.high
         return strictly_between(
             low + unit.reshape(-1, *self._point.shape) * (high - low), low, high

@@ -201,10 +201,8 @@ def _fit(key: Array, target: Density, start: PyTree, size: int, count: int) -> S
     zero, rows = jnp.int32(0), jnp.zeros((size, dim), dtype)
     end = method.fit(stream.fold(1), first, _Round(rows, rows[:, 0], zero, zero, jnp.bool_(False)))
 
-    densities, last = (
-        functools.partial(method.densities, end.model.factored().log_density),
-        end.notes,
-    )
+    densities = functools.partial(method.densities, end.model.factored().log_density)
+    last = end.notes
     walk = chains.walk(densities, stream.fold(3), last.rows, weigh(last.log_weights)[0])
     poor = _is_unseen(walk.log_masses, walk.log_floors - last.log_evidence).any()
     poor |= method.lost(end).max() > -jnp.inf

@@ -46,8 +46,8 @@ def log_bias(
 ) -> Array:
     """The log of the bias, from weighted draws and from g at the end of each axis."""
     step = float(jnp.finfo(z.dtype).epsneg)
-    tails = 2 * step * jnp.maximum(jnp.round(normal.cdf(-abs(z)) / (2 * step)), 1)
-    rounded = jnp.sign(z) * -normal.quantile(jnp.minimum(tails, 0.5))
+    beyond = 2 * step * jnp.maximum(jnp.round(normal.cdf(-abs(z)) / (2 * step)), 1)
+    rounded = jnp.sign(z) * -normal.quantile(jnp.minimum(beyond, 0.5))
     rounded = jnp.where(jnp.where(z > 0, coarse[1], coarse[0]), rounded, z)
     inner, outer = _along_axes(_SLOPE_FROM * step, dist), _along_axes(step, dist)
     values = margins(jnp.concatenate([rounded, inner, outer]))

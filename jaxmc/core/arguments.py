@@ -36,7 +36,7 @@ def as_count(name: str, value: object, least: int = 1, most: int = 2**50) -> int
         raise TypeError(f"{name} must be a whole number, not {_kind(value)}.")
     if not least <= float(number) <= most or number % 1:
         raise ValueError(f"{name} must be a whole number from {least} to {most:,}, not {number}.")
-    return math.floor(number)
+    return int(cast(float, number))
 
 
 def as_shape(shape: ShapeLike) -> Shape:

@@ -74,10 +74,8 @@ def elementwise(
     """
 
     def rule(result: Array, args: Sequence[Array], tangents: Sequence[Array]) -> Array:
-        known, total = (
-            slopes(result, *args) if slopes else [None] * len(args),
-            jnp.zeros_like(result),
-        )
+        known = slopes(result, *args) if slopes else [None] * len(args)
+        total = jnp.zeros_like(result)
         for i in moving_leaves(tangents):
             slope = known[i]
             total += (_partial_derivative(fn, i)(*args) if slope is None else slope) * tangents[i]

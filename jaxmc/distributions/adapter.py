@@ -182,7 +182,7 @@ class ForeignUnivariate(Foreign, Univariate):
     """The same with its CDF, element by element."""
 
     _static = (*Foreign._static, "_atomic", "_may_leap")
-    _tails: Program
+    _log_tails: Program
     _atomic: bool
     _may_leap: bool = True
 
@@ -191,13 +191,13 @@ class ForeignUnivariate(Foreign, Univariate):
         if not isinstance(point := adapted._point, jax.ShapeDtypeStruct):
             return None
         try:
-            tails = Program("dist", functools.partial(log_tails, dist), point)
+            program = Program("dist", functools.partial(log_tails, dist), point)
         except NotImplementedError:
             return None
-        if tails.output[0].shape != point.shape:
+        if program.output[0].shape != point.shape:
             return None
         more = {
-            "_tails": tails,
+            "_log_tails": program,
             "_atomic": may_have_atoms(dist),
             "_may_leap": may_have_valleys(dist),
         }
@@ -205,12 +205,12 @@ class ForeignUnivariate(Foreign, Univariate):
 
     @formula
     def log_tail(self, x: Array, upper: Mask) -> Array:
-        below, above, _, _ = over_points(jax.vmap(self._tails), x, self._point)
+        below, above, _, _ = over_points(jax.vmap(self._log_tails), x, self._point)
         return jnp.where(upper, above, below)
 
     def _log_tail_error(self, x: Array, log_tail: Array, upper: Mask) -> Array:
         inside = jnp.clip(x, *self.support())
-        _, _, below, above = over_points(jax.vmap(self._tails), inside, self._point)
+        _, _, below, above = over_points(jax.vmap(self._log_tails), inside, self._point)
         own = jnp.nan_to_num(jnp.where(upper, above, below), nan=-jnp.inf)
         return jnp.maximum(own, super()._log_tail_error(x, log_tail, upper))
 

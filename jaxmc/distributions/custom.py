@@ -1,4 +1,4 @@
-"""A user's own `Univariate`: its formulas traced as they are now, and checked."""
+"""A user's own `Univariate`: its formulas, traced as they are now."""
 
 import contextvars
 import math
@@ -14,17 +14,16 @@ from jax.typing import DTypeLike
 from jaxmc.core.arguments import as_parameters, as_real, common_shape, float_dtype
 from jaxmc.core.derivatives import implicit, refuse, tangent_of, with_jvp
 from jaxmc.core.layout import shapes_of
-from jaxmc.core.marks import smooth
 from jaxmc.core.types import Mask, PyTree
 from jaxmc.distributions.adapter import defines
 from jaxmc.distributions.batched import Batched, formula
+from jaxmc.distributions.consistency import FAULTS, agreements
 from jaxmc.distributions.foreign import subtraction_error
 from jaxmc.distributions.inversion import bisect, tail_excess
 from jaxmc.distributions.leaps import Leaping
 from jaxmc.distributions.line import inner_point, on_support, strictly_between
 from jaxmc.distributions.univariate import Univariate
 from jaxmc.kernels.barriers import compute_if_any
-from jaxmc.kernels.compiled import compiled
 from jaxmc.points.signed import signed_tail
 from jaxmc.points.stream import Stream
 from jaxmc.special.elementary import log
@@ -36,20 +35,6 @@ _PARTS = (
     8  # Of each interval between quantiles. Equal lengths show a valley that equal masses span.
 )
 
-# The checks run at levels that no round weight of a mixture meets.
-_LEVELS = (0.31, -0.29, 0.013, -0.011, 0.107, -0.103, 0.431, -0.421)
-_MOST_CHECKED = 256  # Elements. A larger point is checked at the first level alone.
-_STEP = 0.002  # The mass over which the density is compared with the tails.
-_TOLERANCE = 1e-3  # In probability; ten times as much, relatively, in the density.
-_FLOATS = 1000  # A tail may be off by the mass of this many floats, as it is at a pole.
-_FAULTS = (
-    "a log_cdf and a log_sf that are monotone, and whose probabilities sum to 1. If they do not "
-    "hold on the whole line, give its support",
-    "a CDF that rises from 0 to 1 over its support with no atom, and inverses that invert it. For "
-    "counts set discrete = True, and for atoms use from_cdf",
-    "a log_prob that is the normalised density of its log_cdf",
-)
-
 
 class Custom(Leaping):
     _static = ("_spec",)
@@ -58,7 +43,7 @@ class Custom(Leaping):
 
     _spec: jax.ShapeDtypeStruct
     _density: Program
-    _tails: list[Program]  # The lower and the upper.
+    _log_tails: list[Program]  # The lower and the upper.
     _inverses: list[Program | None]
     _ends: list[Array]
     _in_range: Array
@@ -81,13 +66,13 @@ class Custom(Leaping):
 
     @classmethod
     def _traced(cls, dist: Univariate, label: str) -> Self:
-        tails, inverses = _pair(dist, "log"), _pair(dist, "inverse_log")
-        if not (defines(dist, "log_prob") and tails[0] and tails[1]):
+        log_tails, inverses = _pair(dist, "log"), _pair(dist, "inverse_log")
+        if not (defines(dist, "log_prob") and log_tails[0] and log_tails[1]):
             raise TypeError(f"{label} is a Univariate, so it needs log_prob, log_cdf and log_sf.")
         weak = jax.ShapeDtypeStruct(
             (), jnp.int32 if dist.discrete else float_dtype(), weak_type=True
         )
-        formulas = {"log_prob": dist.log_prob, "log_cdf": tails[0], "log_sf": tails[1]}
+        formulas = {"log_prob": dist.log_prob, "log_cdf": log_tails[0], "log_sf": log_tails[1]}
         outputs = jax.eval_shape(lambda x: [jnp.asarray(fn(x)) for fn in formulas.values()], weak)
         ends = _value_of(dist.support)
         if not (isinstance(ends, tuple | list) and len(ends) == 2):
@@ -106,7 +91,7 @@ class Custom(Leaping):
             _label=label,
             _spec=point,
             _density=density,
-            _tails=traced,
+            _log_tails=traced,
             _inverses=[
                 fn and _elementwise(f"An inverse of {label}", fn, spec, point.dtype)
                 for fn in inverses
@@ -125,11 +110,11 @@ class Custom(Leaping):
 
     @formula
     def log_cdf(self, x: Array) -> Array:
-        return _broadcast(self._tails[0], x)
+        return _broadcast(self._log_tails[0], x)
 
     @formula
     def log_sf(self, x: Array) -> Array:
-        return _broadcast(self._tails[1], x)
+        return _broadcast(self._log_tails[1], x)
 
     @formula
     def inverse_log_tail(self, log_p: Array, upper: Array) -> Array:
@@ -143,14 +128,14 @@ class Custom(Leaping):
         return (jnp.maximum(low, -(2**30)), high) if self._discrete else (low, high)
 
     def valid(self) -> Array:
-        return jnp.all(self._in_range) & _agreements(lax.stop_gradient(self)).all()
+        return jnp.all(self._in_range) & agreements(lax.stop_gradient(self)).all()
 
     @property
     def requirement(self) -> str:  # type: ignore[override]
         fixed = lax.stop_gradient(self)
         if not np.all(fixed._in_range):
             return self._range
-        return f"valid parameters, and {_FAULTS[np.argmin(_agreements(fixed))]}"
+        return f"valid parameters, and {FAULTS[np.argmin(agreements(fixed))]}"
 
     @property
     def _point(self) -> jax.ShapeDtypeStruct:
@@ -270,41 +255,6 @@ def _broadcast(program: Program, x: Array) -> Array:
     return jnp.moveaxis(result.reshape(x.shape), range(len(longer)), longer)
 
 
-@smooth
-@compiled()
-def _agreements(dist: Custom) -> Array:
-    """Whether each of the `_FAULTS` is absent."""
-    levels = np.array(_LEVELS[: None if dist._spec.size <= _MOST_CHECKED else 1], dist._dtype)
-    levels = np.stack([levels, levels + _STEP]).reshape(2, -1, *(1,) * len(dist._point_shape))
-    x = dist._quantile(jnp.asarray(levels))
-    if dist._discrete:
-        x = jnp.stack([x[0] - 1, x[0]])
-    below, above = (jnp.exp(dist._log_tail_anywhere(x, upper)) for upper in (False, True))
-    mass, reached = below[1] - below[0], jnp.where(levels[0] > 0, below, 1 - above) - levels[0] % 1
-    if dist._discrete:
-        inverts = (reached[0] < _TOLERANCE) & (reached[1] > -_TOLERANCE)
-        fits = abs(jnp.exp(dist._log_prob(x[1])) - mass) < _TOLERANCE * (10 * mass + 0.01)
-    else:
-        info, width = jnp.finfo(dist._dtype), x[1] - x[0]
-        spacing = jnp.maximum(abs(x[0]) * info.eps, info.tiny)
-        logs = dist._log_prob(jnp.stack([x[0], x[0] + width / 2, x[1]]))
-        coarse = _FLOATS * jnp.exp(logs[0] + jnp.log(spacing))
-        inverts = ~(abs(reached[0]) > _TOLERANCE + coarse) & ~jnp.isnan(reached[0])
-        masses = jnp.exp(logs + jnp.log(width))
-        slack = 10 * _TOLERANCE * mass + coarse / 100
-        fits = (masses.min(axis=0) < mass + slack) & (masses.max(axis=0) > mass - slack)
-        fits |= width <= 4 * spacing
-    # A pole or a gap may lie at one level, but a wrong constant shows at most of them.
-    fits = 4 * fits.sum(axis=0) >= 3 * len(fits)
-    # Past an edge that `support` does not name, a formula may turn back.
-    steps = jnp.array([-10, -2, 2, 10], x.dtype).reshape(-1, *(1,) * len(dist._point_shape))
-    far = x[1, 0] + steps * (x.max(axis=(0, 1)) - x.min(axis=(0, 1)))
-    nearer = jnp.where(steps > 0, above[1, 0], below[1, 0])
-    turns = jnp.exp(dist._log_tail_anywhere(far, steps > 0)) > nearer + _TOLERANCE
-    sums = jnp.all(abs(below + above - 1) < _TOLERANCE) & ~turns.any()
-    return jnp.stack([sums, inverts.all(), fits.all()])
-
-
 def _implicit_tangent(x: Array, primals: PyTree, tangents: PyTree) -> Array:
     """dx = −dF/p. Where a tail has rounded to zero, the point moves with that end instead."""
     dist, upper, log_p = primals[1]
@@ -322,7 +272,7 @@ def _implicit_tangent(x: Array, primals: PyTree, tangents: PyTree) -> Array:
 
 def _guarded(dist: Custom) -> Custom:
     """`dist`, which refuses a higher derivative of its draws where its density may jump."""
-    found = analyse(lambda tails, x: [fn(x) for fn in tails], dist._tails, dist._point)
+    found = analyse(lambda log_tails, x: [fn(x) for fn in log_tails], dist._log_tails, dist._point)
     breaks = [one for one in found.jumps + found.kinks if one.moved_by]
     if not breaks:
         return dist
@@ -333,7 +283,7 @@ def _guarded(dist: Custom) -> Custom:
         "of its draws may miss a kink. If that only marks the edge, give support instead; if the "
         f"tails are smoother, wrap them in mc.continuous(..., derivatives={order})."
     )
-    return refuse(dist, dist._tails, message, order - 1)
+    return refuse(dist, dist._log_tails, message, order - 1)
 
 
 _implicitly = with_jvp(lambda x, _: x, _implicit_tangent)

@@ -111,10 +111,10 @@ class Leaping(Univariate):
         if self._cuts is None or self._point_shape:
             return None
         floor = DEFENSIVE_SHARE / 2
-        tails = jnp.stack(_both_tails(lax.stop_gradient(self), self._cuts))
-        tails = jnp.where(is_rare(tails, floor, draws), tails, 0)
-        masses, ends = tails.max(axis=1), jnp.array([-jnp.inf, jnp.inf], tails.dtype)
-        places = jnp.where(masses > 0, self._cuts[jnp.argmax(tails, axis=1)], ends)
+        beyond = jnp.stack(_both_tails(lax.stop_gradient(self), self._cuts))
+        beyond = jnp.where(is_rare(beyond, floor, draws), beyond, 0)
+        masses, ends = beyond.max(axis=1), jnp.array([-jnp.inf, jnp.inf], beyond.dtype)
+        places = jnp.where(masses > 0, self._cuts[jnp.argmax(beyond, axis=1)], ends)
         return self._replace(_floors=(places, masses, floor * (masses > 0).astype(masses.dtype)))
 
     def _refusing_leaps(self, draws: PyTree, n: int) -> PyTree:
@@ -193,21 +193,21 @@ def _find_cuts(dist: Leaping) -> Array:
 def _leaking(dist: Leaping, moving: tuple[int, ...], depth: float) -> list[Array]:
     """Which elements of the numbered leaves move mass across a valley."""
     places, deep = _valleys(dist._defensive(draws=1) or dist, depth)
-    tails = jnp.minimum(*_both_tails(dist, places))
+    beyond = jnp.minimum(*_both_tails(dist, places))
     # Irregular weights keep the effects at different places from cancelling.
-    irregular = np.cos(np.arange(deep.size) ** 2.0).reshape(deep.shape).astype(tails.dtype)
-    scale = 1 / jnp.maximum(tails, 1e-12)
+    irregular = np.cos(np.arange(deep.size) ** 2.0).reshape(deep.shape).astype(beyond.dtype)
+    scale = 1 / jnp.maximum(beyond, 1e-12)
 
     def cdfs(values: list[Array]) -> Array:
         below, above = _both_tails(with_leaves(dist, zip(moving, values, strict=True)), places)
         return jnp.where(below < above, below, -above) * scale
 
     def marks() -> list[Array]:
-        bulk = (tails > 0.01) & ~deep
+        bulk = (beyond > 0.01) & ~deep
         across = jnp.where(deep, 2 + irregular, 0) / (2 * jnp.maximum(deep.sum(), 1))
         typical = jnp.where(bulk, irregular, 0) * lax.rsqrt(1.0 + bulk.sum())
         pull_back = jax.vjp(cdfs, [jax.tree.leaves(dist)[number] for number in moving])[1]
-        (slopes,) = jax.vmap(pull_back)(jnp.stack([across, typical]).astype(tails.dtype))
+        (slopes,) = jax.vmap(pull_back)(jnp.stack([across, typical]).astype(beyond.dtype))
         return [~(abs(slope[0]) <= _LEAK * abs(slope[1])) for slope in slopes]
 
     return compute_if_any(deep.any(), marks)

@@ -224,10 +224,8 @@ def _jumps(dist: FromQuantile) -> Array:
     sizes = sizes.reshape(-1, *(1,) * len(dist._point_shape)) * np.ones(
         dist._point_shape, dist._dtype
     )
-    start, width = (
-        np.concatenate([sizes[:-1], -sizes[1:]]),
-        np.concatenate([np.diff(sizes, axis=0)] * 2),
-    )
+    start = np.concatenate([sizes[:-1], -sizes[1:]])
+    width = np.concatenate([np.diff(sizes, axis=0)] * 2)
     # Without `isf`, the upper tail moves in steps of the floats near 1.
     least = np.where((start < 0) & (dist._above is None), 4 * np.finfo(dist._dtype).eps, 0)
 

@@ -113,10 +113,8 @@ class Truncated(Leaping):
 
     def support(self) -> tuple[Array, Array]:
         low, high = self.dist.support()
-        low, high = (
-            jnp.where(self.low < low, low, self.low),
-            jnp.where(self.high > high, high, self.high),
-        )
+        low = jnp.where(self.low < low, low, self.low)
+        high = jnp.where(self.high > high, high, self.high)
         return (jnp.ceil(low), jnp.floor(high)) if self._discrete else (low, high)
 
     def _needs_score_gradient(self, asserted: bool) -> Self:

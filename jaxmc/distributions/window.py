@@ -43,10 +43,8 @@ def window_of(dist: Univariate, low: Array, before: Array, high: Array) -> Windo
     narrow, rise = jnp.zeros(low.shape, bool), jnp.zeros_like(log_mass)
     if not dist._discrete and dist._has_density:
         narrow = ~(share >= jnp.finfo(low.dtype).eps ** (1 / 3)) & (high - low < jnp.inf)
-        start, width = (
-            jnp.where(narrow, low, inner_point(low, high)),
-            jnp.where(narrow, high - low, 0),
-        )
+        start = jnp.where(narrow, low, inner_point(low, high))
+        width = jnp.where(narrow, high - low, 0)
         places = jnp.array([0.1, 0.5, 0.9], low.dtype).reshape(3, *(1,) * low.ndim)
         left, middle, right = dist._log_prob(start + width * places)
         narrow &= (abs(left + right - 2 * middle) < 1e-4) & (abs(right - left) < 0.1)

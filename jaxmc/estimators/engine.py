@@ -59,18 +59,10 @@ def estimate(
         raise TypeError("control needs an integrand, which log_evidence does not have.")
     control, control_mean = as_control(options.get("control"), problem.source._point)
     problem = problem._replace(control=control)
-    plan, tolerances = (
-        make_plan(statistic, problem, n, options),
-        as_tolerances(options, problem.dtype),
-    )
-    arguments = (
-        key,
-        watch_derivative(problem, reverse=True),
-        volume,
-        control_mean,
-        tolerances,
-        plan,
-    )
+    plan = make_plan(statistic, problem, n, options)
+    tolerances = as_tolerances(options, problem.dtype)
+    watched = watch_derivative(problem, reverse=True)
+    arguments = (key, watched, volume, control_mean, tolerances, plan)
     if plan.progress:
         with progress.interruptible():
             result = jax.block_until_ready(_estimate(*arguments))

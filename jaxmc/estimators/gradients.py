@@ -38,10 +38,8 @@ def choose(problem: Problem, tangents: Problem, gradient: str) -> tuple[Problem,
     """
     source, moving = problem.source, moving_leaves(tangents)
     numbers = range(len(jax.tree.leaves(problem)))
-    own, batch = (
-        jax.tree.leaves(with_leaves(problem, enumerate(numbers)).source),
-        batch_of(source._point),
-    )
+    own = jax.tree.leaves(with_leaves(problem, enumerate(numbers)).source)
+    batch = batch_of(source._point)
     flags = jax.tree.leaves(source._needs_score_gradient(asserted=gradient == "pathwise"))
     jumps: list[Break] = []
     kinks: list[Break] = []

@@ -74,10 +74,8 @@ class Sampled(Batches):
             # The value may have met none of the rare classes, where f need not be finite.
             raised = jnp.any(lax.stop_gradient(ratio) < 0.5)
             kept = ~_undefined(problem, points, raised, lambda f: ((f - centre) / scale) ** 2)
-            ratio, (problem, points) = (
-                jnp.where(kept, ratio, 0),
-                away_from_zero(problem, points, kept),
-            )
+            ratio = jnp.where(kept, ratio, 0)
+            problem, points = away_from_zero(problem, points, kept)
         elif anchor is not None:
             change = problem.source._log_density(points) - anchor._log_drawn(points)
             ratio = jnp.exp((change - lax.stop_gradient(change)).astype(problem.dtype))

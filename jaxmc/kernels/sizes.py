@@ -31,7 +31,7 @@ def vector_length(size: int) -> int:
 
 
 def even_size(terms: int, largest: int, overshoot: bool) -> int:
-    """A batch size that threads, lanes and rows all divide.
+    """A batch size that threads, blocks and rows all divide.
 
     It divides the terms if a nearby one does, since then nothing is masked. If none does, equal
     batches hold up to a thirty-second more than the terms with `overshoot`, and less without.

@@ -12,7 +12,7 @@ from jaxmc.core.types import PyTree
 from jaxmc.distributions.batched import Batched
 from jaxmc.distributions.density import Density
 from jaxmc.points.stream import Stream
-from jaxmc.rejection.mask import sure_log_ratio
+from jaxmc.rejection.mask import sure_log_weights
 from jaxmc.special import normal
 
 MARGIN = 0.02
@@ -36,7 +36,7 @@ def search(stream: Stream, target: Density, proposal: Batched, room: int) -> tup
 
     def ratios(rows: Array) -> tuple[Array, Array]:
         """log p/q, and the height to climb: less its rounding, which is vast far out."""
-        ratio, sure = sure_log_ratio(target, proposal, _points(rows, proposal), jnp.inf)
+        ratio, sure = sure_log_weights(target, proposal, _points(rows, proposal), jnp.inf)
         reached = sure < jnp.inf  # Points that no draw reaches do not count.
         return jnp.where(reached, ratio, -jnp.inf), jnp.where(reached, sure, -jnp.inf)
 
@@ -97,10 +97,8 @@ def _climb(
         found = height(moved.reshape(-1, rows.shape[1])).reshape(tries, -1)
         pick = jnp.argmax(found, axis=0), jnp.arange(len(rows))
         better = found[pick] > heights
-        rows, heights = (
-            jnp.where(better[:, None], moved[pick], rows),
-            jnp.maximum(found[pick], heights),
-        )
+        rows = jnp.where(better[:, None], moved[pick], rows)
+        heights = jnp.maximum(found[pick], heights)
         strides = jnp.where(better, jnp.sqrt(strides * lengths[pick]), strides / 2)
         return (rows, heights, strides), heights.max()
 

@@ -86,7 +86,7 @@ class Trial(NamedTuple):
     largest: Array  # The largest log p/q beyond doubt from rounding; inf if any is NaN.
 
 
-def sure_log_ratio(
+def sure_log_weights(
     target: Density, proposal: Batched, points: PyTree, most_doubt: float = _MOST_DOUBT
 ) -> tuple[Array, Array]:
     """log p/q, and the same less what rounding could have added, up to `most_doubt`."""
@@ -103,7 +103,7 @@ def trial(stream: Stream, target: Density, proposal: Batched, log_m: Array, size
     coins = stream.fold(1).signed_tails((drawn,), log_m.dtype)
 
     def test() -> tuple[Array, Array]:
-        ratio, sure = sure_log_ratio(target, proposal, points)
+        ratio, sure = sure_log_weights(target, proposal, points)
         return log_above(coins) < ratio - log_m, jnp.where(jnp.isnan(sure), jnp.inf, sure)
 
     accepted, sure = materialize(test)

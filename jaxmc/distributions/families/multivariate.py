@@ -48,11 +48,9 @@ class _Elliptical(Batched):
         if loc.ndim and loc.shape[-1] not in (1, matrix.shape[-1]):
             raise ValueError(f"loc has shape {loc.shape}, but {name} has shape {matrix.shape}.")
         common_shape(loc=loc.shape, **{f"the rows of {name}": matrix.shape[:-1]})
-        (self.loc,), self.scale_tril, self._rotation = (
-            as_parameters(loc=loc),
-            _cholesky(matrix),
-            None,
-        )
+        (self.loc,) = as_parameters(loc=loc)
+        self.scale_tril = _cholesky(matrix)
+        self._rotation = None
         return rest
 
     @property
@@ -203,10 +201,8 @@ class MultivariateStudentT(_Elliptical):
             far = (log(abs(x - self.loc)) - log(spread)).max(axis=-1) - by_precision(x, 20, 200)
             return lax.stop_gradient(jnp.clip(far, 0, by_precision(x, 80, 700)))
 
-        log_size, dim = (
-            compute_if_any(jnp.any(self.df < _FEW_DEGREES), remoteness),
-            self._point_shape[-1],
-        )
+        log_size = compute_if_any(jnp.any(self.df < _FEW_DEGREES), remoteness)
+        dim = self._point_shape[-1]
         distance, volume = self._distance_and_volume(x, jnp.exp(-log_size)[..., None])
         kernel = student_log_kernel(self.df, dim, distance / self.df, log_size)
         return student_log_peak(self.df, dim) - volume + kernel

@@ -101,10 +101,8 @@ def motion_of(cells: Cells, halves: Halves) -> tuple[Array, Array]:
     When a knot moves, the cells of its segments shift and stretch with it.
     """
     reach = jnp.where(halves.unbounded | ~halves.live, 1, halves.end - halves.anchor)
-    shift, stretch = (
-        halves.anchor - lax.stop_gradient(halves.anchor),
-        reach / lax.stop_gradient(reach),
-    )
+    shift = halves.anchor - lax.stop_gradient(halves.anchor)
+    stretch = reach / lax.stop_gradient(reach)
     return take(shift, cells.half), take(stretch - lax.stop_gradient(stretch), cells.half)
 
 

@@ -97,10 +97,8 @@ class DensityMeasure(Measure):
         return self(x)
 
     def survey(self, cells: Cells, halves: Halves) -> tuple[Masses, CellErrors]:
-        geometry, (t, _) = (
-            materialize(lambda: geometry_of(cells, halves)),
-            _nodes_and_matrix(cells.inner),
-        )
+        geometry = materialize(lambda: geometry_of(cells, halves))
+        t, _ = _nodes_and_matrix(cells.inner)
         # A node beyond each edge shows whether the edge itself is a peak.
         extended = np.concatenate([-t[1:2], t, 1 + t[1:2]])
         x = materialize(lambda: _nodes(cells, geometry, extended))
@@ -154,13 +152,13 @@ class CdfMeasure(Measure):
         values = self(x)
         masses, eps = self._differences(values, t, cells), jnp.finfo(x.dtype).eps
         zeros, level = jnp.zeros_like(cells.inner), jnp.nan_to_num(abs(values)).max(axis=0)
-        falls = (jnp.diff(values, axis=0) * -cells.direction).max(axis=0)
+        decrease = (jnp.diff(values, axis=0) * -cells.direction).max(axis=0)
         return masses, CellErrors(
             error=zeros,
             noise=2 * eps * level + jnp.where(level > 0, eps, 0),
             hidden=zeros,
             undefined=~jnp.isfinite(values).all(axis=0) & cells.used,
-            divergent=jnp.where(cells.used & ((falls > 64 * eps) | (level > 1.001)), jnp.inf, 0),
+            divergent=jnp.where(cells.used & ((decrease > 64 * eps) | (level > 1.001)), jnp.inf, 0),
         )
 
     def follow(self, cells: Cells, halves: Halves, log_unit: Array, safe: Array) -> Masses:

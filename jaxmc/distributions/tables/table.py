@@ -135,10 +135,8 @@ class Table(Leaping):
         places, x = self._edges()[0], x.astype(self._dtype)
         upcoming = jnp.where(self._atoms, lax.stop_gradient(places), jnp.inf)
         cell = cell_of(lax.cummin(upcoming, reverse=True), x)
-        place, masses = (
-            take(places, cell),
-            1 / jnp.where(self._atoms, self._lookup().inverse_mass, 1),
-        )
+        place = take(places, cell)
+        masses = 1 / jnp.where(self._atoms, self._lookup().inverse_mass, 1)
         # Two comparisons, in which the jump analysis sees an atom that moves.
         return take(self._atoms, cell) & (x >= place) & (x <= place), take(masses, cell), place
 
