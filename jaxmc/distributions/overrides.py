@@ -66,6 +66,8 @@ def _owner(cls: type, name: str) -> type | None:
     """The class whose own body defines the method."""
     for base in cls.__mro__:
         member = vars(base).get(name)
+        if isinstance(member, classmethod):  # A constructor, whatever its name.
+            return None
         if member not in (None, Distribution.sample) and not isinstance(member, _Withdrawn):
             return base
     return None

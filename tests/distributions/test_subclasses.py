@@ -48,3 +48,14 @@ def test_inherited_methods_are_not_used():
         sample, log_prob = mc.Normal.sample, mc.Normal.log_prob
 
     assert Vouched(0, 1).log_prob(0.0) == mc.Normal(0, 1).log_prob(0.0)
+
+
+def test_a_constructor_named_from_normal_is_no_override():
+    class Wider(mc.Normal):
+        @classmethod
+        def from_normal(cls, other):
+            return cls(other.loc, 2 * other.scale)
+
+    dist = Wider.from_normal(mc.Normal(1, 1))
+    assert dist.cdf(3.0) == pytest.approx(0.841345, abs=1e-5)
+    assert_near(mc.expectation(KEY, jnp.square, dist, n=10**4), 5, 0.08)
