@@ -112,7 +112,7 @@ class Grid(Fitted):
         """The log of each fitted component's weight times its density in the unit cube."""
         heights = jnp.log(self.masses / jnp.diff(self.edges)).reshape(len(self.masses), -1)
         gathered = materialize(lambda: [take(table, cells.ravel()) for table in heights])
-        parts = zip(gathered, jnp.log(defended(self.weights)[:-1]), strict=True)
+        parts = list(zip(gathered, jnp.log(defended(self.weights)[:-1]), strict=True))
         sums = materialize(
             lambda: [over_rows(jnp.add, g.reshape(cells.shape)) + w for g, w in parts]
         )

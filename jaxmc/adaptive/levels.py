@@ -21,6 +21,7 @@ from jaxmc.kernels.search import first_float
 from jaxmc.kernels.sizes import round_to
 from jaxmc.points.stream import Stream
 from jaxmc.special import normal
+from jaxmc.statistics.pareto import FEWEST_HITS
 from jaxmc.tracing.program import Program
 
 # Where no reason is given, a value is empirical; benchmarks/hard_fits.py tests the whole.
@@ -29,7 +30,6 @@ _ELITE = 0.15  # The share of a round's draws that set its level. The method's u
 _MOST_ROUNDS = 24  # Each gains a factor of 1/_ELITE or more, so these pass 1e-19.
 _SETTLING_ROUNDS = 4
 _NEGLIGIBLE = 1e-5  # The share of the probability below which a region gets no component.
-_FEW_HITS = 10  # As for the flag TOO_FEW_HITS.
 _EFFECTIVE_ELITE = 1 / 8  # The share of the elite that tempering keeps effective.
 _EVEN = 1 / 20  # With this share of a round's draws effective, it counts as two settled ones.
 _FRUITLESS_WAVES = 2  # In a row, after which a fit with a tolerance stops searching.
@@ -128,7 +128,7 @@ class _CrossEntropy(Method[ShiftedNormals, _Notes]):
         values, zero, search = self.margins(z), jnp.zeros((), z.dtype), now.notes[1]
         elite = _ELITE * self.size
         # A level above 0 would lead the components out of the regions that are already known.
-        reached = jnp.sum(values <= 0) >= jnp.where(search.recorded > 0, _FEW_HITS, elite)
+        reached = jnp.sum(values <= 0) >= jnp.where(search.recorded > 0, FEWEST_HITS, elite)
         highest = jnp.where(reached, zero, jnp.inf)
         level = first_float(lambda level: jnp.sum(values <= level) >= elite, zero, highest)
         fitted, whole = now.model.log_densities(z)
@@ -177,7 +177,7 @@ class _CrossEntropy(Method[ShiftedNormals, _Notes]):
         log_masses = normal.log_cdf(-distances)
         wanted = new & (log_masses > sample.log_moment(1) + jnp.log(_NEGLIGIBLE))
         hits = draws * model.beyond(found.points / distances[:, None], distances)
-        missed = wanted & (hits < _FEW_HITS)
+        missed = wanted & (hits < FEWEST_HITS)
         # A unit normal seldom hits a small region, which so gets a narrow component as well.
         depths, ones = found.depths, jnp.ones_like(found.depths)
         model, placed = model.joined(

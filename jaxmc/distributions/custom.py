@@ -31,9 +31,8 @@ from jaxmc.tracing.jumps import analyse
 from jaxmc.tracing.program import Program
 
 _TRACING = contextvars.ContextVar[tuple[int, ...]]("tracing", default=())
-_PARTS = (
-    8  # Of each interval between quantiles. Equal lengths show a valley that equal masses span.
-)
+# Of each interval between quantiles. Equal lengths show a valley that equal masses span.
+_PARTS = 8
 
 
 class Custom(Leaping):

@@ -238,7 +238,7 @@ class Truncated(Leaping):
 
 
 def _resolving(given: Batched, low: Array, high: Array) -> Univariate:
-    """`parent`, or a table of its density between the bounds if its CDF cannot resolve them."""
+    """`given`, or a table of its density between the bounds if its CDF cannot resolve them."""
     scalar = not (low.shape or high.shape) and getattr(given._point, "shape", None) == ()
     can_tabulate = scalar and given._has_density and not given._discrete
     if (parent := given._univariate()) is None:

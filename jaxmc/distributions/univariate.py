@@ -198,9 +198,11 @@ class Univariate(Batched):
         return self.inverse_log_tail(log_p, True)
 
     def _compilable(self) -> "Univariate":
+        if self._built_in:
+            return self
         from jaxmc.distributions.custom import Custom  # It is a subclass.
 
-        return self if self._built_in else Custom.of(self)
+        return Custom.of(self)
 
     def _univariate(self) -> Self:
         return self

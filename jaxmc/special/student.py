@@ -10,7 +10,7 @@ from jaxmc.core.derivatives import poison
 from jaxmc.core.types import Scalar
 from jaxmc.kernels.compiled import compiled
 from jaxmc.special import incomplete, stirling
-from jaxmc.special.elementary import by_precision, log
+from jaxmc.special.elementary import LOG_TWO_PI, by_precision, log
 from jaxmc.special.inverse import beta_quantile
 
 
@@ -18,7 +18,7 @@ def student_log_peak(df: Array, dim: int = 1) -> Array:
     """The log density at the centre of the standard Student distribution in `dim` dimensions."""
     a, half = df / 2, dim / 2
     errors = stirling.error(a + half) - stirling.error(a)
-    return (a + half - 0.5) * jnp.log1p(half / a) - half + errors - half * math.log(2 * math.pi)
+    return (a + half - 0.5) * jnp.log1p(half / a) - half + errors - half * LOG_TWO_PI
 
 
 def student_log_kernel(df: Scalar, dim: int, squares: Array, log_scale: Scalar = 0) -> Array:

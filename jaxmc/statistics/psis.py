@@ -94,9 +94,8 @@ def _shared_among_ties(smoothed: Array, tail: Array) -> Array:
 def _largest(logs: Array, count: int) -> Array:
     """The indices of the largest values, in decreasing order."""
     if logs.dtype == jnp.float32:
-        return materialize(lambda: lax.top_k(logs, count))[
-            1
-        ]  # Unless both are kept, XLA sorts it all.
+        # Unless both results are kept, XLA sorts it all.
+        return materialize(lambda: lax.top_k(logs, count))[1]
     # Only float32 has a fast selection, so it makes a shortlist for the exact one.
     shortlist = _largest(logs.astype(jnp.float32), min(len(logs), count + 32))
     return shortlist[lax.top_k(logs[shortlist], count)[1]]
